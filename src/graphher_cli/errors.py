@@ -1,0 +1,32 @@
+"""Errors that are shown to users without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad config or input. The message names the cause and the fix; the CLI exits with 2."""
+
+
+class RunFailed(RuntimeError):
+    """A run that had started could not go on; the CLI exits with 1."""
+
+
+class RunInterrupted(RuntimeError):
+    """A signal stopped the run after it had saved; the CLI exits with 128 + the signal's number."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message, signal_number)
+        self.signal_number = signal_number
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."
