@@ -1,0 +1,97 @@
+"""How a nested space maps onto a NumPy structured dtype, and how values move between the two forms."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from graphher_cli.errors import UsageError
+
+LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def record_dtype(space: spaces.Space) -> np.dtype:
+    """The aligned dtype that holds one value of `space`.
+
+    A Dict becomes named fields. An inner Tuple whose members share a layout becomes a sub-array, so that
+    one assignment reaches all of them; any other Tuple has the fields "0", "1" and so on. A bare leaf gives
+    a sub-array dtype, which NumPy unfolds into trailing axes.
+    """
+    if space.dtype is not None and space.dtype.names:
+        return space.dtype
+    return _compile(space, "")
+
+
+def _compile(space: spaces.Space, path: str) -> np.dtype:
+    if isinstance(space, LEAVES):
+        return np.dtype((space.dtype, space.shape))
+    where = f"'{path}'" if path else "The space"
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        raise UsageError(
+            f"{where} is a {type(space).__name__}, which has no fixed layout. Records hold Dict, Tuple, Box, "
+            "Discrete, MultiDiscrete and MultiBinary spaces: pad or encode it as one of those."
+        )
+    members = _members(space)
+    if not members:
+        raise UsageError(f"{where} is an empty {type(space).__name__}. Remove it or give it a member.")
+    if isinstance(space, spaces.Dict) and not all(isinstance(key, str) and key for key in space.spaces):
+        raise UsageError(f"{where} has the keys {list(space.spaces)}. Use non-empty strings as keys.")
+    fields = [(str(key), _compile(member, _join(path, key))) for key, member in members]
+    first = fields[0][1]
+    if path and isinstance(space, spaces.Tuple) and all(dtype == first for _, dtype in fields):
+        return np.dtype((first.base, (len(fields), *first.shape)))
+    return np.dtype(fields, align=True)
+
+
+def _members(space: Any) -> list[tuple[Any, spaces.Space]]:
+    return list(space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+
+
+def _join(path: str, key: str | int) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _member_views(space: Any, view: np.ndarray, batch_axes: int) -> Iterator[tuple[Any, Any, np.ndarray]]:
+    repeated = view.ndim > batch_axes
+    for key, member in _members(space):
+        # The ellipsis keeps a scalar member a view instead of a copy.
+        yield key, member, view[(*[slice(None)] * batch_axes, key, ...)] if repeated else view[str(key)]
+
+
+def leaf_views(space: spaces.Space, record: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    """Each leaf space with its view into a single record, in the order that Gymnasium flattens them."""
+    if isinstance(space, LEAVES):
+        yield space, record
+        return
+    for _, member, view in _member_views(space, record, 0):
+        yield from leaf_views(member, view)
+
+
+def read_nested(space: spaces.Space, view: np.ndarray, batch_axes: int) -> Any:
+    """Copy records out as dicts and tuples of contiguous arrays."""
+    if isinstance(space, LEAVES):
+        return view[()] if view.ndim == 0 and isinstance(space, spaces.Discrete) else view.copy()
+    values = {
+        key: read_nested(member, part, batch_axes)
+        for key, member, part in _member_views(space, view, batch_axes)
+    }
+    return values if isinstance(space, spaces.Dict) else tuple(values.values())
+
+
+def write_nested(space: spaces.Space, view: np.ndarray, value: Any, batch_axes: int, path: str = "") -> None:
+    """Copy dicts and tuples into records, naming the place of any mismatch."""
+    where = f"'{path}'" if path else "The value"
+    if isinstance(space, LEAVES):
+        if np.shape(value) != view.shape:
+            raise UsageError(f"{where} has shape {np.shape(value)}. Its space needs {view.shape}.")
+        view[...] = value
+        return
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
+            found = f"has the keys {list(value)}" if isinstance(value, Mapping) else "is not a dict"
+            raise UsageError(f"{where} {found}. Its space needs the keys {list(space.spaces)}.")
+    elif not isinstance(value, tuple | list | np.ndarray) or len(value) != len(_members(space)):
+        raise UsageError(f"{where} does not fit its space. Give a tuple of {len(_members(space))} members.")
+    for key, member, part in _member_views(space, view, batch_axes):
+        write_nested(member, part, value[key], batch_axes, _join(path, key))

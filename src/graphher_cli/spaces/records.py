@@ -1,0 +1,206 @@
+"""`RecordSpace`: a nested observation as one structured array."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from graphher_cli.errors import UsageError
+from graphher_cli.spaces.record_layout import leaf_views, read_nested, record_dtype, write_nested
+
+__all__ = ["RecordSpace", "record_dtype"]
+
+
+@dataclass(frozen=True)
+class _Lane:
+    """All scalars of one dtype and kind, so that an operation costs one gather instead of one per leaf."""
+
+    dtype: np.dtype
+    categorical: bool
+    source: np.ndarray  # positions in the record, read as an array of `dtype`
+    plain: np.ndarray  # positions in `flat`
+    encoded: np.ndarray  # positions in `flatten`; for a category, the position that the value 0 would set
+    low: np.ndarray
+    high: np.ndarray
+
+
+def _bounds(leaf: Any) -> tuple[Any, Any]:
+    if isinstance(leaf, spaces.Box):
+        return leaf.low, leaf.high
+    if isinstance(leaf, spaces.MultiBinary):
+        return 0, 1
+    return leaf.start, leaf.start + ((leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec) - 1)
+
+
+def _plan_lanes(nested: spaces.Space, dtype: np.dtype) -> list[_Lane]:
+    record = np.zeros((), dtype)
+    groups: dict[tuple[np.dtype, bool], list[tuple[np.ndarray, ...]]] = {}
+    plain = encoded = 0
+    for leaf, view in leaf_views(nested, record):
+        categorical = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        low, high = (np.broadcast_to(bound, view.shape).ravel() for bound in _bounds(leaf))
+        steps = np.arange(view.size)
+        first = low.astype(np.int64) if categorical else np.zeros_like(steps)
+        widths = high.astype(np.int64) - first + 1 if categorical else np.ones_like(steps)
+        # Alignment makes every offset a whole number of items.
+        source = (view.ctypes.data - record.ctypes.data) // view.itemsize + steps
+        columns = (source, plain + steps, encoded + widths.cumsum() - widths - first, low, high)
+        groups.setdefault((view.dtype, categorical), []).append(columns)
+        plain += view.size
+        encoded += int(widths.sum())
+    return [_Lane(*key, *map(np.concatenate, zip(*rows, strict=True))) for key, rows in groups.items()]
+
+
+class RecordSpace(spaces.Space[np.ndarray]):
+    """A nested Dict or Tuple space whose values are structured arrays with named, zero-copy views.
+
+    A record is a 0-d array of `dtype`, and a batch is an array of any other shape. Declare repeated parts as
+    an inner Tuple of like spaces: `record["neighbors"]["x"] = 10` then sets every neighbour's x.
+    """
+
+    dtype: np.dtype
+
+    def __init__(self, nested: spaces.Space, seed: int | None = None) -> None:
+        if not isinstance(nested, spaces.Dict | spaces.Tuple):
+            raise UsageError(
+                f"RecordSpace needs a Dict or Tuple space, not a {type(nested).__name__}. "
+                "Wrap it in gymnasium.spaces.Dict."
+            )
+        self.nested: spaces.Space = nested
+        super().__init__((), record_dtype(nested), seed)
+        # NumPy assigns structured values field by field, but opaque ones with a single memcpy.
+        self._opaque = np.dtype((np.void, self.dtype.itemsize))
+        self._lanes = _plan_lanes(nested, self.dtype)
+        self._common_dtype = np.result_type(*(lane.dtype for lane in self._lanes))
+        self._plain_size = sum(len(lane.plain) for lane in self._lanes)
+        self._encoded_size = spaces.flatdim(nested)
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return True
+
+    def seed(self, seed: Any = None) -> Any:
+        super().seed(seed if isinstance(seed, int) else None)
+        return self.nested.seed(seed)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> np.ndarray:
+        """A random record. Masks and probabilities take the form that `nested` expects."""
+        return self.from_dict(self.nested.sample(mask=mask, probability=probability))
+
+    def contains(self, x: Any) -> bool:
+        if not isinstance(x, np.ndarray | np.void) or x.dtype != self.dtype or x.shape != ():
+            return False
+        for lane in self._lanes:
+            values = self._items(x, lane.dtype).take(lane.source)
+            if not ((values >= lane.low) & (values <= lane.high)).all():
+                return False
+        return True
+
+    def blank(self, shape: int | tuple[int, ...] = ()) -> np.ndarray:
+        """Zeroed records to fill in. Zero may lie outside a leaf's bounds."""
+        return np.zeros(shape, self.dtype)
+
+    def from_dict(self, value: Any, shape: int | tuple[int, ...] = ()) -> np.ndarray:
+        """The record for a value of `nested`, or a batch if every leaf has the leading axes `shape`."""
+        records = self.blank(shape)
+        write_nested(self.nested, records, value, records.ndim)
+        return records
+
+    def to_dict(self, records: np.ndarray | np.void) -> Any:
+        """A copy as a value of `nested`. A batch's axes lead in every leaf."""
+        self._require(records)
+        return read_nested(self.nested, np.asarray(records), records.ndim)
+
+    def stack(self, records: Sequence[np.ndarray | np.void]) -> np.ndarray:
+        """Equally shaped records as one batch, like `np.stack`."""
+        shape = records[0].shape if len(records) else ()
+        for record in records:
+            self._require(record)
+            if record.shape != shape:
+                raise UsageError(f"Cannot stack the shapes {shape} and {record.shape}. Give equal shapes.")
+        data = bytearray().join([record.tobytes() for record in records])
+        return np.ndarray((len(records), *shape), self.dtype, data)
+
+    def store(self, batch: np.ndarray, index: Any, records: np.ndarray | np.void) -> None:
+        """`batch[index] = records`, at a cost that does not grow with the number of fields."""
+        self._require(batch)
+        self._require(records)
+        batch.view(self._opaque)[index] = records.view(self._opaque)
+
+    def gather(self, batch: np.ndarray, indices: Any) -> np.ndarray:
+        """A copy of the rows `indices` of a batch, at a cost that does not grow with the number of fields."""
+        self._require(batch)
+        return batch.take(indices, axis=0)
+
+    def flat(self, records: np.ndarray | np.void) -> np.ndarray:
+        """Every scalar along one last axis: a view if all leaves share a dtype, else a promoted copy."""
+        self._require(records)
+        if all(lane.dtype == self._common_dtype for lane in self._lanes):
+            return self._items(records, self._common_dtype)
+        result = np.empty((*records.shape, self._plain_size), self._common_dtype)
+        for lane in self._lanes:
+            result[..., lane.plain] = self._items(records, lane.dtype).take(lane.source, axis=-1)
+        return result
+
+    def flatten(self, records: np.ndarray | np.void) -> np.ndarray:
+        """What `gymnasium.spaces.flatten` gives for `nested`, with one-hot categories. Takes batches too."""
+        self._require(records)
+        result = np.zeros((*records.shape, self._encoded_size), self._common_dtype)
+        for lane in self._lanes:
+            values = self._items(records, lane.dtype).take(lane.source, axis=-1)
+            if not lane.categorical:
+                result[..., lane.encoded] = values
+            elif np.count_nonzero((values < lane.low) | (values > lane.high)):
+                raise UsageError("A discrete field is out of range. Set it before flattening the record.")
+            elif records.ndim:
+                np.put_along_axis(result, lane.encoded + values.astype(np.intp), 1, axis=-1)
+            else:
+                result[lane.encoded + values.astype(np.intp)] = 1
+        return result
+
+    def to_jsonable(self, sample_n: Any) -> Any:
+        return self.nested.to_jsonable([self.to_dict(record) for record in sample_n])
+
+    def from_jsonable(self, sample_n: Any) -> list[np.ndarray]:
+        return [self.from_dict(value) for value in self.nested.from_jsonable(sample_n)]
+
+    def _require(self, records: Any) -> None:
+        dtype = getattr(records, "dtype", None)
+        if dtype is not self.dtype and (dtype is None or dtype != self.dtype):
+            raise UsageError(
+                f"Got a {type(records).__name__} that is not a record of this space. "
+                "Make records with its blank, sample or from_dict."
+            )
+
+    @staticmethod
+    def _items(records: np.ndarray | np.void, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(records)[..., None].view(dtype)
+
+    def __eq__(self, other: object) -> bool:
+        # Dict spaces are equal whatever their key order, but the order decides the layout.
+        return isinstance(other, RecordSpace) and self.dtype == other.dtype and self.nested == other.nested
+
+    def __repr__(self) -> str:
+        return f"RecordSpace({self.nested!r})"
+
+
+@spaces.flatdim.register(RecordSpace)
+def _flatdim(space: RecordSpace) -> int:
+    return spaces.flatdim(space.nested)
+
+
+@spaces.flatten.register(RecordSpace)
+def _flatten(space: RecordSpace, x: np.ndarray) -> np.ndarray:
+    return space.flatten(x)
+
+
+@spaces.unflatten.register(RecordSpace)
+def _unflatten(space: RecordSpace, x: np.ndarray) -> np.ndarray:
+    return space.from_dict(spaces.unflatten(space.nested, x))
+
+
+@spaces.flatten_space.register(RecordSpace)
+def _flatten_space(space: RecordSpace) -> spaces.Space:
+    return spaces.flatten_space(space.nested)
