@@ -1,0 +1,100 @@
+"""Sorts runs into envs and groups of equal settings, and names each by what sets it apart."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from graphher_cli.reports.reading import Run
+
+Settings = Mapping[str, str]
+
+UNSET = "(unset)"
+_IGNORED = {"seed", "run_dir", "logger", "log", "checkpoint", "tuning", "pass_mark", "objective"}
+_CHOICES = ("env.name", "buffer.name", "algo.name", "policy.name")
+_ENV_KEYS = ("env.name", "env.id", "env.max_episode_steps")
+
+
+@dataclass
+class Group:
+    """Runs that differ only in their seed, and in where and how they were recorded."""
+
+    env: str
+    label: str
+    settings: Settings
+    runs: list[Run]
+
+
+def group_runs(runs: Sequence[Run]) -> dict[str, list[Group]]:
+    """The groups of each env, by the env's title. Unreadable runs are in none."""
+    readable = [run for run in runs if run.status != "unreadable"]
+    envs = _split(readable, lambda key: key in _ENV_KEYS or key.startswith("env.kwargs."))
+    titles = _labels([settings for settings, _ in envs])
+    grouped = {}
+    for (env, members), words in zip(envs, titles, strict=True):
+        title = _env_title(env, words)
+        groups = _split(members, lambda key: key.partition(".")[0] not in _IGNORED)
+        labels = _labels([settings for settings, _ in groups])
+        named = [
+            Group(title, " ".join(label or _choices(settings)), settings, seeds)
+            for (settings, seeds), label in zip(groups, labels, strict=True)
+        ]
+        grouped[title] = sorted(named, key=lambda group: natural_order(group.label))
+    return {title: grouped[title] for title in sorted(grouped, key=natural_order)}
+
+
+def differing_keys(settings: Sequence[Settings]) -> list[str]:
+    """The keys whose values are not all equal, with the choices of env, buffer, algo and policy first."""
+    keys = {key for one in settings for key in one}
+    differing = [key for key in keys if len({one.get(key) for one in settings}) > 1]
+    return sorted(differing, key=lambda key: (_CHOICES.index(key) if key in _CHOICES else len(_CHOICES), key))
+
+
+def natural_order(text: str) -> list[str | float]:
+    """A sort key that puts 8 before 16, and 1e-05 before 0.001."""
+    parts = re.split(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)", text)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _split(runs: Sequence[Run], counts: Callable[[str], bool]) -> list[tuple[Settings, list[Run]]]:
+    parts = defaultdict(list)
+    for run in runs:
+        parts[frozenset(item for item in run.settings.items() if counts(item[0]))].append(run)
+    return [(dict(settings), members) for settings, members in parts.items()]
+
+
+def _labels(settings: Sequence[Settings]) -> list[list[str]]:
+    """Splits on the most telling key, then labels each part, so a label names only the keys it needs."""
+    keys = differing_keys(settings)
+    labels: list[list[str]] = [[] for _ in settings]
+    if not keys:
+        return labels
+
+    def merit(key: str) -> tuple[bool, bool, int]:
+        return key == "env.name", key.endswith(".name"), len({one.get(key) for one in settings})
+
+    key = max(keys, key=merit)
+    parts = defaultdict(list)
+    for index, one in enumerate(settings):
+        parts[one.get(key, UNSET)].append(index)
+    for value, indices in parts.items():
+        for index, rest in zip(indices, _labels([settings[index] for index in indices]), strict=True):
+            labels[index] = [_word(key, value), *rest]
+    return labels
+
+
+def _word(key: str, value: str) -> str:
+    return f"{key.removesuffix('.name') if key in _CHOICES else key}={value}"
+
+
+def _choices(settings: Settings) -> list[str]:
+    """The label of an env's only group."""
+    return [_word(key, settings[key]) for key in ("buffer.name", "algo.name") if key in settings] or ["all"]
+
+
+def _env_title(env: Settings, words: Sequence[str]) -> str:
+    name = env.get("env.name", "env")
+    details = [word.removeprefix("env.").removeprefix("kwargs.") for word in words if word[:4] != "env="]
+    if name == "gym" and not any(word.startswith("env.id=") for word in words):
+        details.insert(0, f"id={env.get('env.id', UNSET)}")  # "gym" alone says nothing
+    return " ".join([name, *details])
