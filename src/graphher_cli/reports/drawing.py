@@ -1,0 +1,151 @@
+"""The look that all figures share: style, colours, legends, bands, and saving."""
+
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+from matplotlib.text import Text
+from matplotlib.ticker import MaxNLocator
+
+from graphher_cli.reports.curves import Curve
+from graphher_cli.reports.formats import short_number
+from graphher_cli.reports.summary import Summary, ranked
+
+# Okabe and Ito's colour-blind-safe set, with purple for its yellow, which is faint on white.
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#222222")
+GREY = "#B9C0C9"
+INK = "#30363D"
+WIDTH = 7.2  # inches: the text width of a two-column paper
+_STYLE = {
+    "text.parse_math": False,  # a $ in a setting stays a $
+    "pdf.fonttype": 42,  # many venues refuse Type 3. Embedding is slow, so figures use one face only
+    "font.size": 8,
+    "text.color": INK,
+    "axes.labelcolor": INK,
+    "axes.titlesize": 8.5,
+    "axes.titlelocation": "left",
+    "axes.titley": 1.0,
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ECEFF2",
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "legend.frameon": False,
+    "lines.linewidth": 1.5,
+}
+
+
+@contextmanager
+def style() -> Iterator[None]:
+    """Our style on Matplotlib's defaults, whatever the user's matplotlibrc says."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables still show such characters
+        yield
+
+
+def choose_colours(summaries: Sequence[Summary], all_labels: Sequence[str]) -> dict[str, str]:
+    """Colours for an env's best groups. If the palette allows, a label keeps its colour across envs."""
+    best = {summary.label for summary in ranked(summaries)[: len(PALETTE)]}
+    labels = (
+        all_labels if len(all_labels) <= len(PALETTE) else [s.label for s in summaries if s.label in best]
+    )
+    return {label: colour for label, colour in zip(labels, PALETTE, strict=False) if label in best}
+
+
+def wrapped(text: str, width: int, lines: int = 3) -> str:
+    """Breaks between words. Overlong text loses its middle, because labels tend to differ at the end."""
+    words = [word if len(word) <= width else _cut(word, width) for word in text.split(" ")]
+    parts = textwrap.wrap(" ".join(words), width, break_on_hyphens=False)
+    return "\n".join(parts if len(parts) <= lines else [parts[0] + " …", *parts[1 - lines :]])
+
+
+def _cut(word: str, width: int) -> str:
+    return f"{word[: width // 2 - 1]}…{word[-(width // 2) :]}"
+
+
+def label_of(summary: Summary) -> str:
+    return summary.label + " (training)" * (summary.source == "training")
+
+
+def new_figure(
+    title: str, height: float, rows: int, columns: int, **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(WIDTH, height), dpi=200)
+    FigureCanvasAgg(figure)
+    figure.suptitle(wrapped(title, 80, 2), fontsize=9.5)
+    return figure, list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+
+
+def add_legend(figure: Figure, summaries: Sequence[Summary], colours: Mapping[str, str]) -> None:
+    """Below the panels, in room added for it."""
+    entries = [
+        (wrapped(f"{label_of(one)} (n={len(one.group.runs)})", 52), colours[one.label])
+        for one in summaries
+        if one.label in colours
+    ]
+    if others := len(summaries) - len(entries):
+        entries.append((f"{others} lower-ranked group{'s' * (others > 1)}", GREY))
+    longest = max(len(line) for text, _ in entries for line in text.split("\n"))
+    columns = min(len(entries), max(2, 116 // (longest + 6)))
+    lines = -(-len(entries) // columns) * max(text.count("\n") + 1 for text, _ in entries)
+    figure.set_figheight(figure.get_figheight() + 0.15 * lines)
+    handles = [Line2D([], [], color=colour, linewidth=2.5) for _, colour in entries]
+    texts = [re.sub("^_", " _", text) for text, _ in entries]  # Matplotlib hides labels that start with _
+    figure.legend(handles, texts, loc="outside lower center", ncols=columns, fontsize=7.5, handlelength=1.4)
+
+
+def line_style(colour: str | None) -> dict[str, Any]:
+    return {"color": colour, "zorder": 3} if colour else {"color": GREY, "linewidth": 0.6, "zorder": 1}
+
+
+def draw_curve(axes: Axes, curve: Curve, colour: str | None, unit: float = 1) -> None:
+    """Solid while every run counts, dashed after. Groups without a colour get a thin line and no band."""
+    x, look = curve.x / unit, line_style(colour)
+    if len(x) == 1:
+        axes.plot(x, curve.value, "o", markersize=4, clip_on=False, **look)
+        axes.plot([x[0], x[0]], [curve.low[0], curve.high[0]], alpha=0.4, **look)
+        return
+    solid = int(curve.complete.sum())
+    axes.plot(x[:solid], curve.value[:solid], **look)
+    if solid < len(x):
+        axes.plot(x[max(solid - 1, 0) :], curve.value[max(solid - 1, 0) :], linestyle=(0, (2.5, 1.5)), **look)
+    if colour and not np.isnan(curve.low).all():
+        axes.fill_between(x, curve.low, curve.high, color=colour, alpha=0.15, linewidth=0, zorder=2)
+
+
+def finish_axes(axes: Axes, label: str) -> None:
+    """For a panel whose x axis is steps or time."""
+    axes.set_xlabel(label)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_formatter(lambda value, _: short_number(value))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
+
+
+def save(figure: Figure, stem: Path) -> Path:
+    """Writes PNG and PDF, and returns the PNG's path."""
+    for text in figure.findobj(Text):
+        if hasattr(text, "set_fontfeatures"):  # Matplotlib 3.11 embeds a font again for its ligatures
+            text.set_fontfeatures(["-liga"])
+    # Laid out once by hand: a figure that owns a layout engine is drawn twice for each file.
+    ConstrainedLayoutEngine(w_pad=0.06, h_pad=0.05).execute(figure)
+    png = stem.with_suffix(".png")
+    figure.savefig(png, pil_kwargs={"compress_level": 3})
+    figure.savefig(stem.with_suffix(".pdf"), metadata={"CreationDate": None})
+    return png

@@ -1,0 +1,204 @@
+"""The figures of one env."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+
+from graphher_cli.reports import drawing
+from graphher_cli.reports.curves import aggregate, outcome_counts
+from graphher_cli.reports.formats import share, short_number, time_unit
+from graphher_cli.reports.reading import OUTCOMES
+from graphher_cli.reports.statistics import kaplan_meier
+from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary, ranked
+
+Colours = Mapping[str, str]
+
+MATRIX_GROUPS = 8
+RANKING_GROUPS = 50
+_OUTCOME_BINS = 30
+_SHARE_LIMITS = (-0.03, 1.03)
+
+
+class Picture(NamedTuple):
+    kind: str
+    png: Path
+
+
+def write_figures(
+    summaries: Sequence[Summary],
+    comparisons: Sequence[Comparison],
+    colours: Colours,
+    threshold: float,
+    prefix: Path,
+) -> list[Picture]:
+    """Saves each figure that has something to show as `<prefix>_<kind>`."""
+
+    def figures() -> Iterator[tuple[str, Figure | None]]:
+        for metric in METRICS:
+            yield metric, learning_curves(summaries, colours, metric, threshold)
+        yield "threshold", threshold_curves(summaries, colours, threshold)
+        yield "outcomes", outcomes(summaries, colours)
+        yield "final", final_scores(summaries, colours)
+        yield "improvement", improvement_matrix(summaries, comparisons)
+
+    with drawing.style():
+        return [
+            Picture(kind, drawing.save(figure, prefix.with_name(f"{prefix.name}_{kind}")))
+            for kind, figure in figures()
+            if figure is not None
+        ]
+
+
+def learning_curves(
+    summaries: Sequence[Summary], colours: Colours, metric: str, threshold: float
+) -> Figure | None:
+    shown = [summary for summary in summaries if any(len(one.values) for one in summary.series[metric])]
+    if not shown:
+        return None
+    figure, panels = drawing.new_figure(shown[0].group.env, 2.7, 1, 2, sharey=True)
+    for axes, axis in zip(panels, AXES, strict=True):
+        unit, label = _x_axis(shown, axis)
+        for summary in shown:
+            lines = [(getattr(one, axis), one.values) for one in summary.series[metric]]
+            if curve := aggregate(
+                lines, [run.finished for run in summary.group.runs], summary.label in colours
+            ):
+                drawing.draw_curve(axes, curve, colours.get(summary.label), unit)
+        if metric == "success":
+            axes.axhline(threshold, color=drawing.INK, linewidth=0.6, linestyle=":", zorder=1)
+            axes.set_ylim(*_SHARE_LIMITS)
+        drawing.finish_axes(axes, label)
+    panels[0].set_ylabel(f"{METRICS[metric]} (IQM)")
+    drawing.add_legend(figure, shown, colours)
+    return figure
+
+
+def threshold_curves(summaries: Sequence[Summary], colours: Colours, threshold: float) -> Figure | None:
+    shown = [summary for summary in summaries if summary.arrivals]
+    if not shown:
+        return None
+    figure, panels = drawing.new_figure(shown[0].group.env, 2.5, 1, 2, sharey=True)
+    for axes, axis in zip(panels, AXES, strict=True):
+        unit, label = _x_axis(shown, axis)
+        for summary in shown:
+            times, reached, _ = summary.arrivals[axis]
+            x, y = (np.concatenate([[0], part]) for part in kaplan_meier(times, reached))
+            look = drawing.line_style(colours.get(summary.label))
+            axes.step(x / unit, y, where="post", **look)
+            ended = np.array([time for time, met in zip(times, reached, strict=True) if not met])
+            if len(ended):
+                axes.plot(ended / unit, y[np.searchsorted(x, ended, side="right") - 1], "|", **look)
+        axes.set_ylim(*_SHARE_LIMITS)
+        drawing.finish_axes(axes, label)
+    panels[0].set_ylabel(f"Share that reached {threshold:g}")
+    drawing.add_legend(figure, shown, colours)
+    return figure
+
+
+def outcomes(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
+    logged = [
+        run.metrics["step"]
+        for summary in summaries
+        for run in summary.group.runs
+        if (run.metrics["result/episodes"] > 0).any()
+    ]
+    if not logged:
+        return None
+    interval = max(float(np.median(np.diff(steps, prepend=0))) for steps in logged)
+    width = _round_up(max(max(steps[-1] for steps in logged) / _OUTCOME_BINS, interval, 1))
+    figure, panels = drawing.new_figure(summaries[0].group.env, 3.9, 2, 2, sharex=True)
+    for axes, outcome in zip(panels, OUTCOMES, strict=True):
+        for summary in summaries:
+            lines = [outcome_counts(run, outcome, width) for run in summary.group.runs]
+            if curve := aggregate(lines, [False] * len(lines), summary.label in colours):
+                drawing.draw_curve(axes, curve, colours.get(summary.label))
+        if not axes.lines:
+            axes.text(0.5, 0.5, "no success signal", ha="center", va="center", transform=axes.transAxes)
+        top = max(axes.get_ylim()[1], 1)
+        axes.set_ylim(-0.03 * top, top)
+        axes.set_title(outcome.capitalize())
+    for index, axes in enumerate(panels):  # only now, as it fixes the shared x limits
+        drawing.finish_axes(axes, AXES["steps"] if index >= 2 else "")
+        axes.set_ylabel("" if index % 2 else f"Episodes per {short_number(width)} steps")
+    drawing.add_legend(figure, summaries, colours)
+    return figure
+
+
+def final_scores(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
+    shown = [summary for summary in ranked(summaries) if any(summary.scores.values())][:RANKING_GROUPS]
+    if not shown:
+        return None
+    metrics = [metric for metric in METRICS if any(summary.scores[metric] for summary in shown)]
+    labels = [drawing.wrapped(drawing.label_of(summary), 48) for summary in shown]
+    row_height = 0.08 + 0.12 * max(label.count("\n") + 1 for label in labels)
+    height = 0.95 + row_height * len(shown)
+    figure, panels = drawing.new_figure(shown[0].group.env, height, 1, len(metrics))
+    rows = np.arange(len(shown))
+    tints = [colours.get(summary.label, "#8B949E") for summary in shown]
+    for axes, metric in zip(panels, metrics, strict=True):
+        value, low, high = np.array([summary.final[metric] for summary in shown]).T
+        axes.hlines(rows, low, high, colors=tints, linewidth=7, alpha=0.35)
+        axes.scatter(value, rows, s=90, c=tints, marker="|", linewidths=2, zorder=4)
+        dots = [(score, row) for row, summary in enumerate(shown) for score in summary.scores[metric]]
+        axes.plot(*zip(*dots, strict=True), "o", color=drawing.INK, markersize=2, alpha=0.6, mew=0)
+        axes.set(xlabel=f"Final {METRICS[metric].lower()}", ylim=(len(shown) - 0.4, -0.6), yticks=[])
+        axes.locator_params(axis="x", nbins=5)
+        if metric == "success":
+            axes.set_xlim(*_SHARE_LIMITS)
+    panels[0].set_yticks(rows, labels, fontsize=7)
+    panels[0].grid(False, axis="y")
+    return figure
+
+
+def improvement_matrix(summaries: Sequence[Summary], comparisons: Sequence[Comparison]) -> Figure | None:
+    compared = {one.label for pair in comparisons for one in (pair.first, pair.second)}
+    shown = [summary for summary in ranked(summaries) if summary.label in compared][:MATRIX_GROUPS]
+    if not shown:
+        return None
+    size = len(shown)
+    position = {summary.label: index for index, summary in enumerate(shown)}
+    pairs = [pair for pair in comparisons if pair.first.label in position and pair.second.label in position]
+    metrics = [metric for metric in METRICS if any(summary.scores[metric] for summary in shown)]
+    labels = [f"{drawing.wrapped(one.label, 40)}  ({index + 1})" for index, one in enumerate(shown)]
+    row_height = 0.16 + 0.11 * max(label.count("\n") + 1 for label in labels)
+    figure, panels = drawing.new_figure(shown[0].group.env, 0.9 + row_height * size, 1, len(metrics))
+    shades = LinearSegmentedColormap.from_list("improvement", ["#EBA97A", "#F4F5F7", "#78B4DC"])
+    for axes, metric in zip(panels, metrics, strict=True):
+        matrix = np.full((size, size), np.nan)
+        for pair in pairs:
+            value, low, high = pair.probability[metric]
+            first, second = position[pair.first.label], position[pair.second.label]
+            enough = min(len(pair.first.scores[metric]), len(pair.second.scores[metric])) >= FEW_RUNS
+            star = "*" * (enough and (low > 0.5 or high < 0.5))
+            for row, column, chance in ((first, second, value), (second, first, 1 - value)):
+                matrix[row, column] = chance
+                look = {"ha": "center", "va": "center", "size": 7.5 if size < 7 else 6}
+                axes.text(column, row, share(chance) + star, look, in_layout=False)
+        edges = np.arange(size + 1) - 0.5
+        axes.pcolormesh(edges, edges, matrix, cmap=shades, vmin=0, vmax=1, edgecolors="white", linewidth=1)
+        axes.set(ylim=(size - 0.5, -0.5), yticks=[], title=f"P(row > column), {metric}")
+        axes.set_xticks(range(size), [f"({index + 1})" for index in range(size)])
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        axes.grid(False)
+    panels[0].set_yticks(range(size), labels, fontsize=7)
+    return figure
+
+
+def _x_axis(summaries: Sequence[Summary], axis: str) -> tuple[float, str]:
+    """What to divide x by, and the axis label."""
+    if axis == "steps":
+        return 1, AXES[axis]
+    seconds = [run.seconds for summary in summaries for run in summary.group.runs if run.seconds > 0]
+    unit, name = time_unit(max(seconds, default=0))
+    return unit, f"{AXES[axis]} ({name})"
+
+
+def _round_up(value: float) -> float:
+    power = 10 ** math.floor(math.log10(value))
+    return next(factor * power for factor in (1, 2, 2.5, 5, 10) if factor * power >= value)

@@ -1,0 +1,126 @@
+"""Numbers as text, and tables for the terminal, CSV, HTML and LaTeX, each with its own escaping."""
+
+import csv
+import html
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from graphher_cli.reports.statistics import Estimate
+
+MISSING = "-"
+_LATEX = str.maketrans(
+    {char: "\\" + char for char in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | float]]  # numbers only in tables for CSV
+
+
+def short_number(value: float) -> str:
+    """Three significant digits: 0.512, 12.3k, 1.5M."""
+    if math.isnan(value):
+        return MISSING
+    value = float(f"{value:.3g}") + 0.0  # also turns -0 into 0
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"
+
+
+def score(value: float) -> str:
+    """Keeps the digits that tell returns apart, however large they are."""
+    if math.isnan(value):
+        return MISSING
+    if 0 < abs(value) < 0.1:
+        return f"{value:.2g}"
+    return f"{value:z.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def share(value: float) -> str:
+    return MISSING if math.isnan(value) else f"{value:.2f}"
+
+
+def time_unit(seconds: float) -> tuple[float, str]:
+    """The length in seconds and the name of a unit that suits this duration."""
+    return (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 180 else (1, "s")
+
+
+def duration(seconds: float) -> str:
+    size, name = time_unit(seconds)
+    return MISSING if math.isnan(seconds) else f"{short_number(seconds / size)} {name}"
+
+
+def with_interval(estimate: Estimate, style: Callable[[float], str], horizon: float = math.nan) -> str:
+    """`value [low, high]`. An infinite entry is known only to lie beyond `horizon`."""
+    value, low, high = (f">{style(horizon)}" if math.isinf(part) else style(part) for part in estimate)
+    return f"{value} [{low}, {high}]" if math.isfinite(estimate.low) else value
+
+
+def to_terminal(table: Table) -> str:
+    rows = [[str(cell) for cell in row] for row in (table.header, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def write_csv(table: Table, path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([_csv_cell(cell) for cell in row] for row in (table.header, *table.rows))
+
+
+def _csv_cell(cell: str | float) -> str:
+    if not isinstance(cell, str):
+        return f"{cell:.12g}" if math.isfinite(cell) else ""
+    try:
+        if math.isfinite(float(cell)):  # a negative setting is a number, not a formula
+            return cell
+    except ValueError:
+        pass
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def to_html(table: Table, kind: str, marked: Sequence[bool] = ()) -> str:
+    """`kind` is the table's CSS class; `marked` says which rows to highlight."""
+    head = "".join(f'<th scope="col">{html.escape(name)}</th>' for name in table.header)
+    rows = [
+        ('<tr class="marked">' if mark else "<tr>")
+        + "".join(f"<td>{html.escape(str(cell))}</td>" for cell in row)
+        + "</tr>"
+        for row, mark in zip(table.rows, marked or [False] * len(table.rows), strict=True)
+    ]
+    body = "\n".join(rows)
+    return (
+        f'<div class="scroll" tabindex="0"><table class="{kind}"><thead><tr>{head}</tr></thead>\n'
+        f"<tbody>{body}</tbody></table></div>"
+    )
+
+
+def to_latex(table: Table, notes: Sequence[str]) -> str:
+    """A booktabs `tabular` with a label column, numeric columns and notes at its foot."""
+
+    def line(row: Sequence[str | float]) -> str:
+        label, *numbers = (str(cell).translate(_LATEX) for cell in row)
+        numbers = ["--" if cell == MISSING else cell.replace("-", "$-$") for cell in numbers]
+        # The braces keep a leading [ or * from being read as an argument of the line break before it.
+        return " & ".join([f"{{{label}}}", *numbers]) + r" \\"
+
+    columns = len(table.header)
+    foot = rf"\multicolumn{{{columns}}}{{p{{\linewidth}}}}"
+    return "\n".join(
+        [
+            rf"\begin{{tabular}}{{l{'r' * (columns - 1)}}}",
+            r"\toprule",
+            line(table.header),
+            r"\midrule",
+            *map(line, table.rows),
+            r"\bottomrule",
+            *(rf"{foot}{{\footnotesize {note.translate(_LATEX)}}} \\" for note in notes),
+            r"\end{tabular}",
+        ]
+    )

@@ -1,0 +1,92 @@
+"""`graphher report`: from run folders to tables, figures and a page. It imports nothing that a run names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from graphher_cli.errors import UsageError
+from graphher_cli.reports import tables
+from graphher_cli.reports.drawing import choose_colours
+from graphher_cli.reports.figures import write_figures
+from graphher_cli.reports.formats import to_latex, to_terminal, write_csv
+from graphher_cli.reports.grouping import group_runs
+from graphher_cli.reports.page import Section, render_page
+from graphher_cli.reports.reading import Run, read_runs
+from graphher_cli.reports.summary import compare, summarise
+
+_KEY = "Scores: interquartile mean [95% interval]. Steps and time: censored median; >X means not by X."
+
+
+def write_report(directories: Sequence[Path], out: Path, threshold: float = 0.9) -> str:
+    """Writes the report on all runs under `directories` into `out`, and returns its table as text.
+
+    `threshold` is the success rate that steps and time are measured to.
+    """
+    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 < threshold <= 1:
+        raise UsageError(
+            f"threshold={threshold} is not a success rate. Give a number above 0 and up to 1, such as 0.9."
+        )
+    runs = read_runs(directories)
+    unreadable = [run for run in runs if run.status == "unreadable"]
+    try:
+        (out / "figures").mkdir(parents=True, exist_ok=True)
+        sections = _analyse(runs, out / "figures", threshold)
+        summaries = [summary for section in sections for summary in section.summaries]
+        comparisons = [pair for section in sections for pair in section.comparisons]
+        write_csv(tables.summary_data(summaries, threshold), out / "summary.csv")
+        write_csv(tables.run_data(summaries, unreadable), out / "runs.csv")
+        write_csv(tables.comparison_data(comparisons), out / "comparisons.csv")
+        (out / "summary.tex").write_text(_latex(sections, len(unreadable), threshold), encoding="utf-8")
+        (out / "report.html").write_text(render_page(sections, runs, threshold), encoding="utf-8")
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write the report to '{out}': {error.strerror or error}. Name another with out=DIR."
+        ) from error
+    return _terminal(sections, unreadable, threshold)
+
+
+def _analyse(runs: Sequence[Run], figures: Path, threshold: float) -> list[Section]:
+    envs = group_runs(runs)
+    labels = list(dict.fromkeys(group.label for groups in envs.values() for group in groups))
+    sections = []
+    stems: set[str] = set()
+    for title, groups in envs.items():
+        summaries = [summarise(group, threshold) for group in groups]
+        comparisons = compare(summaries)
+        colours = choose_colours(summaries, labels)
+        pictures = write_figures(summaries, comparisons, colours, threshold, figures / _stem(title, stems))
+        sections.append(Section(title, summaries, comparisons, pictures))
+    return sections
+
+
+def _stem(title: str, taken: set[str]) -> str:
+    """A file name that is safe on any system and not yet in `taken`, which it joins."""
+    stem = base = re.sub(r"[^a-z0-9]+", "_", title.lower())[:80].strip("_") or "env"
+    number = 1
+    while stem in taken:
+        number += 1
+        stem = f"{base}_{number}"
+    taken.add(stem)
+    return stem
+
+
+def _terminal(sections: Sequence[Section], unreadable: Sequence[Run], threshold: float) -> str:
+    blocks = [
+        "\n".join(
+            [title, to_terminal(tables.results(summaries, threshold)), *tables.footnotes(summaries)],
+        )
+        for title, summaries, _, _ in sections
+    ]
+    if unreadable:
+        blocks.append("\n".join(f"Unreadable: {run.name}: {tables.run_notes(run)}" for run in unreadable))
+    return "\n\n".join([*blocks, _KEY])
+
+
+def _latex(sections: Sequence[Section], unreadable: int, threshold: float) -> str:
+    blocks = [r"% A tabular per env. Needs \usepackage{booktabs}."]
+    for title, summaries, _, _ in sections:
+        table = tables.results(summaries, threshold)
+        notes = [_KEY, *tables.footnotes(summaries)]
+        notes += [f"Unreadable runs, of unknown env: {unreadable}."] if unreadable else []
+        blocks.append(to_latex(table._replace(header=[title, *table.header[1:]]), notes))
+    return "\n\n".join(blocks) + "\n"

@@ -1,0 +1,163 @@
+"""The content of each table: rounded text for reading, and full numbers for CSV."""
+
+import math
+from collections.abc import Sequence
+
+from graphher_cli.reports.formats import (
+    MISSING,
+    Table,
+    duration,
+    score,
+    share,
+    short_number,
+    time_unit,
+    with_interval,
+)
+from graphher_cli.reports.grouping import UNSET, differing_keys, natural_order
+from graphher_cli.reports.reading import OUTCOMES, STATUSES, Run
+from graphher_cli.reports.statistics import Estimate
+from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary
+
+Row = dict[str, str | float]
+
+
+def results(summaries: Sequence[Summary], threshold: float) -> Table:
+    """One env's headline numbers. A star points to the group's notes."""
+    header = ["Group", "Runs", "Success", "Return", "Reached"]
+    times = [time for summary in summaries if summary.arrivals for time in summary.arrivals["seconds"].times]
+    unit, unit_name = time_unit(max(times, default=0))
+    header += [f"Steps to {threshold:g}", f"Time to {threshold:g} ({unit_name})"]
+    rows = []
+    for summary in summaries:
+        row = [summary.label + " *" * bool(summary.notes), str(len(summary.group.runs))]
+        row += [with_interval(summary.final["success"], share), with_interval(summary.final["return"], score)]
+        if summary.arrivals:
+            steps, seconds = summary.arrivals["steps"], summary.arrivals["seconds"]
+            row += [
+                f"{sum(steps.reached)}/{len(steps.reached)}",
+                with_interval(steps.median, short_number, max(steps.times)),
+                with_interval(
+                    seconds.median,
+                    lambda time: short_number(time / unit),
+                    max(seconds.times, default=math.nan),
+                ),
+            ]
+        rows.append(row + [MISSING] * (len(header) - len(row)))
+    shown = range(len(header)) if any(summary.arrivals for summary in summaries) else (0, 1, 3)
+    return Table([header[column] for column in shown], [[row[column] for column in shown] for row in rows])
+
+
+def footnotes(summaries: Sequence[Summary]) -> list[str]:
+    notes = [f"* {summary.label}: {'; '.join(summary.notes)}" for summary in summaries if summary.notes]
+    if any(0 < len(scores) < FEW_RUNS for summary in summaries for scores in summary.scores.values()):
+        notes.append(f"Intervals from fewer than {FEW_RUNS} runs are too narrow, and one run gives none.")
+    return notes
+
+
+def improvements(comparisons: Sequence[Comparison]) -> Table:
+    rows = [
+        [
+            pair.first.label,
+            pair.second.label,
+            *(with_interval(pair.probability[key], share) for key in METRICS),
+        ]
+        for pair in comparisons
+    ]
+    return Table(["Group A", "Group B", "P(A > B), success", "P(A > B), return"], rows)
+
+
+def settings(summaries: Sequence[Summary]) -> Table:
+    """The differing settings, with the longer of the two lists running down the page."""
+    keys = differing_keys([summary.group.settings for summary in summaries])
+    rows = [["Group", *keys]]
+    rows += [[one.label, *(one.group.settings.get(key, UNSET) for key in keys)] for one in summaries]
+    if len(keys) > len(summaries):
+        rows = [list(column) for column in zip(*rows, strict=True)]
+        rows[0][0] = "Setting"
+    return Table(rows[0], rows[1:])
+
+
+def run_notes(run: Run) -> str:
+    return "; ".join(["stopped early"] * run.stopped_early + run.notes)
+
+
+def ordered_runs(summary: Summary) -> list[tuple[Run, dict[str, float]]]:
+    """Each run with its latest score by metric."""
+    runs = [
+        (run, {key: _last(summary, key, index) for key in METRICS})
+        for index, run in enumerate(summary.group.runs)
+    ]
+    return sorted(runs, key=lambda item: natural_order(item[0].name))
+
+
+def run_list(summaries: Sequence[Summary]) -> Table:
+    rows = [
+        [
+            *(run.name, summary.label, run.settings.get("seed", MISSING), run.status),
+            *(short_number(run.steps), duration(run.seconds), share(last["success"]), score(last["return"])),
+            run_notes(run),
+        ]
+        for summary in summaries
+        for run, last in ordered_runs(summary)
+    ]
+    return Table(["Run", "Group", "Seed", "Status", "Steps", "Time", "Success", "Return", "Notes"], rows)
+
+
+def summary_data(summaries: Sequence[Summary], threshold: float) -> Table:
+    keys = differing_keys([summary.group.settings for summary in summaries])
+    rows = []
+    for summary in summaries:
+        runs = summary.group.runs
+        row: Row = {"env": summary.group.env, "group": summary.label, "runs": len(runs)}
+        row |= {f"runs_{status}": sum(run.status == status for run in runs) for status in STATUSES}
+        row |= {"runs_scored": max(map(len, summary.scores.values())), "score_source": summary.source}
+        for metric in METRICS:
+            row |= _columns(metric, summary.final[metric])
+        row["threshold"] = threshold
+        row["runs_reached"] = sum(summary.arrivals["steps"].reached) if summary.arrivals else math.nan
+        for axis in AXES:
+            arrivals = summary.arrivals.get(axis)
+            row |= _columns(f"{axis}_to_threshold", arrivals.median if arrivals else Estimate())
+            row[f"{axis}_watched"] = max(arrivals.times, default=math.nan) if arrivals else math.nan
+        row["episodes"] = sum(run.outcomes["episodes"] for run in runs)
+        row |= {f"episodes_{name}": sum(run.outcomes[name] for run in runs) for name in OUTCOMES}
+        row["notes"] = "; ".join(summary.notes)
+        rows.append(row | {f"config.{key}": summary.group.settings.get(key, "") for key in keys})
+    return _table(rows)
+
+
+def run_data(summaries: Sequence[Summary], unreadable: Sequence[Run]) -> Table:
+    rows: list[Row] = [
+        {"run": run.name, "env": summary.group.env, "group": summary.label}
+        | {"seed": run.settings.get("seed", ""), "status": run.status}
+        | {"steps": run.steps, "train_seconds": run.seconds}
+        | last
+        | {"git_commit": run.commit, "notes": run_notes(run)}
+        for summary in summaries
+        for run, last in ordered_runs(summary)
+    ]
+    rows += [{"run": run.name, "status": run.status, "notes": run_notes(run)} for run in unreadable]
+    return _table(rows)
+
+
+def comparison_data(comparisons: Sequence[Comparison]) -> Table:
+    rows: list[list[str | float]] = [
+        [pair.first.group.env, pair.first.label, pair.second.label, metric, *estimate]
+        for pair in comparisons
+        for metric, estimate in pair.probability.items()
+        if not math.isnan(estimate.value)
+    ]
+    return Table(["env", "group_a", "group_b", "metric", *_columns("probability", Estimate())], rows)
+
+
+def _last(summary: Summary, metric: str, index: int) -> float:
+    values = summary.series[metric][index].values
+    return float(values[-1]) if len(values) else math.nan
+
+
+def _columns(name: str, estimate: Estimate) -> Row:
+    return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+
+
+def _table(rows: Sequence[Row]) -> Table:
+    return Table(list(rows[0]), [[row.get(name, "") for name in rows[0]] for row in rows])

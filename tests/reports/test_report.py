@@ -1,0 +1,107 @@
+import csv
+import re
+import subprocess
+import sys
+
+import pytest
+
+from graphher_cli.errors import UsageError
+from graphher_cli.reports import drawing, figures
+from graphher_cli.reports.grouping import group_runs
+from graphher_cli.reports.reading import read_runs
+from graphher_cli.reports.report import write_report
+from graphher_cli.reports.summary import summarise
+
+MARKUP = "=<script>$\\frac$\x1b[2J\n漢"
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Builds the figures but skips the slow rendering."""
+
+    def save(figure, stem):
+        stem.with_suffix(".png").touch()
+        return stem.with_suffix(".png")
+
+    monkeypatch.setattr(drawing, "save", save)
+
+
+def test_a_report_on_a_messy_sweep_with_markup_in_its_settings(make_run, root, tmp_path):
+    env = {"name": f"../{MARKUP}"}
+    make_run("a", [0, 1, 1], env=env)
+    make_run("b", [0, 0.5, 0.75], env=env)
+    make_run("c", [], env=env, status="running")
+    make_run("=d", [0, 0, 0.25], env=env, buffer={"name": MARKUP})
+    make_run("e", [0], env=env, buffer={"name": MARKUP}, status="failed", record={"error": MARKUP})
+    make_run("f", record={"format_version": 2})
+    out = tmp_path / "new" / "report"
+
+    text = write_report([root], out)
+
+    assert re.search(r"buffer=her \* +3 +0.88 \[0.75, 1.00\] .* 1/3 +200 \[200, >300\]", text)
+    assert all(words in text for words in ("1 running", "1 failed", "Unreadable: f"))
+    assert "\x1b" not in text
+    other, her = rows(out / "summary.csv")
+    assert (her["success"], her["steps_to_threshold"], her["episodes"]) == ("0.875", "200", "60")
+    assert (other["steps_to_threshold"], other["steps_watched"]) == ("", "300")
+    assert other["config.buffer.name"].startswith("'=")
+    assert sorted(row["run"] for row in rows(out / "runs.csv")) == ["'=d", *"abcef"]
+    assert [row["probability"] for row in rows(out / "comparisons.csv")] == ["1", "1"]
+    assert r"\frac" not in (out / "summary.tex").read_text(encoding="utf-8")
+    page = (out / "report.html").read_text(encoding="utf-8")
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert re.findall(r'(?:src|href)="(?!#)(.{10})', page) == ["data:image"] * 6
+    pdfs = list((out / "figures").glob("*.pdf"))
+    assert len(pdfs) == 6
+    for pdf in pdfs:
+        assert b"/Type3" not in pdf.read_bytes()
+        assert pdf.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_envs_get_their_own_figures_and_are_not_compared(make_run, root, tmp_path, undrawn):
+    make_run("a", [0.5], env={"name": "a b"}, signal=False, evaluated=False)
+    make_run("b", env={"name": "a_b"}, signal=False)
+    make_run("c", [], env={"name": "c"}, status="running")
+    text = write_report([root], tmp_path)
+    assert "Success" not in text
+    assert rows(tmp_path / "comparisons.csv") == []
+    assert [row["score_source"] for row in rows(tmp_path / "summary.csv")][:2] == ["training", "evaluation"]
+    assert {path.stem for path in (tmp_path / "figures").iterdir()} == {
+        f"{env}_{kind}" for env in ("a_b", "a_b_2") for kind in ("return", "outcomes", "final")
+    }
+
+
+def test_of_many_groups_the_best_are_named_and_all_are_drawn(make_run, root):
+    for index in range(12):
+        make_run(str(index), [0, index / 20], n_envs=index)
+    summaries = [summarise(group, 0.9) for group in group_runs(read_runs([root]))["bit_flip"]]
+    colours = drawing.choose_colours(summaries, [summary.label for summary in summaries])
+    figure = figures.learning_curves(summaries, colours, "return", 0.9)
+    assert len(figure.axes[0].lines) == 12
+    assert [text.get_text() for text in figure.legends[0].texts] == [
+        *(f"n_envs={index} (n=1)" for index in range(4, 12)),
+        "4 lower-ranked groups",
+    ]
+
+
+@pytest.mark.parametrize("threshold", [0, 90, float("nan"), "high", True])
+def test_a_threshold_that_is_no_rate_is_refused(root, tmp_path, threshold):
+    with pytest.raises(UsageError, match="not a success rate"):
+        write_report([root], tmp_path, threshold)
+
+
+def test_an_output_path_that_is_a_file_is_refused(make_run):
+    run = make_run("a")
+    with pytest.raises(UsageError, match="out=DIR"):
+        write_report([run], run / "run.json")
+
+
+def test_reporting_imports_no_training_stack():
+    code = "import sys, graphher_cli.reports.report; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert not {"torch", "hydra", "gymnasium", "scipy", "matplotlib.pyplot"} & set(modules.split())
