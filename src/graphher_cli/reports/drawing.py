@@ -30,6 +30,7 @@ WIDTH = 7.2  # inches: the text width of a two-column paper
 _STYLE = {
     "text.parse_math": False,  # a $ in a setting stays a $
     "pdf.fonttype": 42,  # many venues refuse Type 3. Embedding is slow, so figures use one face only
+    "axes.unicode_minus": False,  # or the font is embedded again for this one glyph
     "font.size": 8,
     "text.color": INK,
     "axes.labelcolor": INK,

@@ -118,6 +118,7 @@ def outcomes(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
             if curve := aggregate(lines, [False] * len(lines), summary.label in colours):
                 drawing.draw_curve(axes, curve, colours.get(summary.label))
         if not axes.lines:
+            axes.tick_params(left=False, labelleft=False)
             axes.text(0.5, 0.5, "no success signal", ha="center", va="center", transform=axes.transAxes)
         top = max(axes.get_ylim()[1], 1)
         axes.set_ylim(-0.03 * top, top)

@@ -38,7 +38,7 @@ def score(value: float) -> str:
     if math.isnan(value):
         return MISSING
     if 0 < abs(value) < 0.1:
-        return f"{value:.2g}"
+        return f"{value:#.2g}"
     return f"{value:z.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
 
 

@@ -76,10 +76,10 @@ def _labels(settings: Sequence[Settings]) -> list[list[str]]:
     key = max(keys, key=merit)
     parts = defaultdict(list)
     for index, one in enumerate(settings):
-        parts[one.get(key, UNSET)].append(index)
+        parts[one.get(key)].append(index)
     for value, indices in parts.items():
         for index, rest in zip(indices, _labels([settings[index] for index in indices]), strict=True):
-            labels[index] = [_word(key, value), *rest]
+            labels[index] = [_word(key, UNSET if value is None else value), *rest]
     return labels
 
 

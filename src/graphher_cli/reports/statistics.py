@@ -57,8 +57,10 @@ def iqm_band(values: Floats, interval: bool = True) -> Floats:
         sample = ordered[points, :size]
         band[0, points] = sample[:, size // 4 : size - size // 4].mean(axis=1)
         if interval and size > 1:
-            # A point at a time, so that its resamples stay in the CPU's cache.
-            band[1:, points] = np.transpose([_interval(row @ _iqm_weights(size)) for row in sample])
+            # A point at a time, so that its resamples stay in the CPU's cache; flat stretches only once.
+            distinct, which = np.unique(sample, axis=0, return_inverse=True)
+            bounds = np.array([_interval(row @ _iqm_weights(size)) for row in distinct])
+            band[1:, points] = bounds[which.ravel()].T
     return band
 
 
