@@ -8,7 +8,8 @@ from scipy.sparse.csgraph import dijkstra
 import graphher_cli.envs.tasks  # noqa: F401
 from graphher_cli.errors import UsageError
 
-DRAWN = ["BitFlip", "SpringNetwork", "GraphRoute"]
+DRAWN = ["BitFlip", "SpringNetwork", "GraphRoute", "Walkers"]
+FETCH = ["FetchReach", "FetchPush", "FetchPickAndPlace", "FetchSlide"]
 
 
 def make(name, **kwargs):
@@ -16,7 +17,7 @@ def make(name, **kwargs):
 
 
 @pytest.mark.filterwarnings("ignore:.*infinity")
-@pytest.mark.parametrize("name", DRAWN)
+@pytest.mark.parametrize("name", DRAWN + [f"{task}Graph" for task in FETCH])
 def test_tasks_pass_gymnasiums_checker(name):
     check_env(make(name).unwrapped, skip_render_check=True)
 
@@ -130,8 +131,44 @@ def test_masked_moves_stay_in_place_until_the_step_limit():
         ("SpringNetwork", "n_nodes", [6, 3]),
         ("SpringNetwork", "n_nodes", 2.5),
         ("GraphRoute", "n_nodes", 1),
+        ("Walkers", "bodies", []),
+        ("Walkers", "bodies", ["Hoper-v5"]),
+        ("Walkers", "bodies", ["Hopper-v5", "Ant-v5"]),
     ],
 )
 def test_bad_settings_are_named(name, key, value):
     with pytest.raises(UsageError, match=key):
         make(name, **{key: value})
+
+
+def test_walkers_draws_every_body_and_keeps_its_dynamics_and_reward():
+    env = make("Walkers")
+    assert {env.reset(seed=seed)[1]["body"] for seed in range(20)} == set(env.unwrapped.bodies)
+    for body in env.unwrapped.bodies:
+        env.reset(seed=0, options={"body": body})
+        plain = gym.make(body)
+        plain.reset(seed=0)
+        plain.action_space.seed(0)
+        state = env.unwrapped._env.unwrapped.data
+        plain.unwrapped.set_state(state.qpos, state.qvel)
+        for _ in range(5):
+            action = plain.action_space.sample()
+            observation, reward, *_, info = env.step(action[:, None])
+            flat, plain_reward, *_ = plain.step(action)
+            assert reward == pytest.approx(plain_reward, abs=1e-5) and info["body"] == body
+            np.testing.assert_allclose(observation["graph"].nodes[:, 0], flat[2 : 2 + len(action)], atol=1e-5)
+            assert observation in env.observation_space
+            assert np.abs(observation["graph"].nodes).max() < 4
+
+
+@pytest.mark.parametrize("task", ["FetchReach", "FetchPush"])
+def test_fetch_graphs_show_the_flat_task_without_its_goal(task):
+    env, flat_env = make(f"{task}Graph"), gym.make(f"{task}-v4")
+    env.reset(seed=3), flat_env.reset(seed=3)
+    action = np.array([0.5, -1, 0.2, 0], np.float32)
+    (observation, *outcome), (flat, *flat_outcome) = env.step(action), flat_env.step(action)
+    nodes = observation["observation"].nodes
+    assert outcome == flat_outcome
+    assert (observation["desired_goal"] == flat["desired_goal"]).all()
+    np.testing.assert_allclose(nodes[-1, :3], flat["achieved_goal"], atol=1e-6)
+    assert np.isin(nodes, [0, 1, *flat["observation"].astype(np.float32)]).all()

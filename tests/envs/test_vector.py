@@ -13,6 +13,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers import TimeLimit
+from joblib.externals.loky import ProcessPoolExecutor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
@@ -190,3 +191,14 @@ def test_workers_start_without_torch():
     env.set_attr("loaded", lambda name: name in sys.modules)
     assert env.env_method("loaded", "torch") == [False]
     env.close()
+
+
+def test_workers_start_from_a_joblib_worker():
+    def job():
+        env = SharedMemoryVecEnv([toy])
+        shape = env.reset().shape
+        env.close()
+        return shape
+
+    with ProcessPoolExecutor(1) as pool:
+        assert pool.submit(job).result() == (1, 2, 3)

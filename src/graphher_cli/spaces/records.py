@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,15 @@ class _Lane:
     """All scalars of one dtype and kind, so that an operation costs one gather instead of one per leaf."""
 
     dtype: np.dtype
-    categorical: bool
-    source: np.ndarray  # positions in the record, read as an array of `dtype`
-    plain: np.ndarray  # positions in `flat`
-    encoded: np.ndarray  # positions in `flatten`; for a category, the position that the value 0 would set
+    # An entry per scalar:
+    source: np.ndarray  # its position in the record, read as an array of `dtype`
+    plain: np.ndarray  # its position in `flat`
     low: np.ndarray
     high: np.ndarray
+    # An entry per column of `flatten`:
+    encoded: np.ndarray  # the column
+    encoded_source: np.ndarray  # the scalar that it shows
+    categories: np.ndarray | None = None  # the value that sets it, if it is one-hot
 
 
 def _bounds(leaf: Any) -> tuple[Any, Any]:
@@ -36,21 +40,23 @@ def _bounds(leaf: Any) -> tuple[Any, Any]:
 
 def _plan_lanes(nested: spaces.Space, dtype: np.dtype) -> list[_Lane]:
     record = np.zeros((), dtype)
-    groups: dict[tuple[np.dtype, bool], list[tuple[np.ndarray, ...]]] = {}
+    groups: dict[tuple[np.dtype, bool], list[list[np.ndarray]]] = {}
     plain = encoded = 0
     for leaf, view in leaf_views(nested, record):
         categorical = isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
         low, high = (np.broadcast_to(bound, view.shape).ravel() for bound in _bounds(leaf))
         steps = np.arange(view.size)
-        first = low.astype(np.int64) if categorical else np.zeros_like(steps)
-        widths = high.astype(np.int64) - first + 1 if categorical else np.ones_like(steps)
+        widths = (high - low).astype(np.intp) + 1 if categorical else np.ones_like(steps)
         # Alignment makes every offset a whole number of items.
         source = (view.ctypes.data - record.ctypes.data) // view.itemsize + steps
-        columns = (source, plain + steps, encoded + widths.cumsum() - widths - first, low, high)
-        groups.setdefault((view.dtype, categorical), []).append(columns)
+        columns = np.arange(widths.sum())
+        parts = [source, plain + steps, low, high, encoded + columns, source.repeat(widths)]
+        if categorical:
+            parts.append(columns + (low.astype(np.intp) + widths - widths.cumsum()).repeat(widths))
+        groups.setdefault((view.dtype, categorical), []).append(parts)
         plain += view.size
-        encoded += int(widths.sum())
-    return [_Lane(*key, *map(np.concatenate, zip(*rows, strict=True))) for key, rows in groups.items()]
+        encoded += len(columns)
+    return [_Lane(key[0], *map(np.concatenate, zip(*rows, strict=True))) for key, rows in groups.items()]
 
 
 class RecordSpace(spaces.Space[np.ndarray]):
@@ -70,12 +76,14 @@ class RecordSpace(spaces.Space[np.ndarray]):
             )
         self.nested: spaces.Space = nested
         super().__init__((), record_dtype(nested), seed)
-        # NumPy assigns structured values field by field, but opaque ones with a single memcpy.
-        self._opaque = np.dtype((np.void, self.dtype.itemsize))
-        self._lanes = _plan_lanes(nested, self.dtype)
-        self._common_dtype = np.result_type(*(lane.dtype for lane in self._lanes))
-        self._plain_size = sum(len(lane.plain) for lane in self._lanes)
+        views = [view for _, view in leaf_views(nested, self.blank())]
+        self._common_dtype = np.result_type(*{view.dtype for view in views})
+        self._plain_size = sum(view.size for view in views)
         self._encoded_size = spaces.flatdim(nested)
+
+    @cached_property
+    def _lanes(self) -> list[_Lane]:
+        return _plan_lanes(self.nested, self.dtype)
 
     @property
     def is_np_flattenable(self) -> bool:
@@ -124,10 +132,10 @@ class RecordSpace(spaces.Space[np.ndarray]):
         return np.ndarray((len(records), *shape), self.dtype, data)
 
     def store(self, batch: np.ndarray, index: Any, records: np.ndarray | np.void) -> None:
-        """`batch[index] = records`, at a cost that does not grow with the number of fields."""
+        """`batch[index] = records`, but refusing other layouts, which NumPy would match up by position."""
         self._require(batch)
         self._require(records)
-        batch.view(self._opaque)[index] = records.view(self._opaque)
+        batch[index] = records
 
     def gather(self, batch: np.ndarray, indices: Any) -> np.ndarray:
         """A copy of the rows `indices` of a batch, at a cost that does not grow with the number of fields."""
@@ -148,16 +156,19 @@ class RecordSpace(spaces.Space[np.ndarray]):
         """What `gymnasium.spaces.flatten` gives for `nested`, with one-hot categories. Takes batches too."""
         self._require(records)
         result = np.zeros((*records.shape, self._encoded_size), self._common_dtype)
+        # Transposed, so that one record gets NumPy's quick indexing of a first axis.
+        data, columns = records.tobytes(), result.T
         for lane in self._lanes:
-            values = self._items(records, lane.dtype).take(lane.source, axis=-1)
-            if not lane.categorical:
-                result[..., lane.encoded] = values
-            elif np.count_nonzero((values < lane.low) | (values > lane.high)):
+            items = np.frombuffer(data, lane.dtype)
+            if records.ndim:
+                items = items.reshape(*records.shape, self.dtype.itemsize // lane.dtype.itemsize).T
+            if lane.categories is None:
+                columns[lane.encoded] = items[lane.encoded_source].astype(self._common_dtype)
+                continue
+            hot = lane.categories == items[lane.encoded_source].T
+            if np.count_nonzero(hot) != len(lane.source) * records.size:
                 raise UsageError("A discrete field is out of range. Set it before flattening the record.")
-            elif records.ndim:
-                np.put_along_axis(result, lane.encoded + values.astype(np.intp), 1, axis=-1)
-            else:
-                result[lane.encoded + values.astype(np.intp)] = 1
+            columns[lane.encoded] = hot.T.astype(self._common_dtype)
         return result
 
     def to_jsonable(self, sample_n: Any) -> Any:

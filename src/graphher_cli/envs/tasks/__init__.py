@@ -5,3 +5,11 @@ from gymnasium import register
 register("graphher/BitFlip-v0", f"{__name__}.bit_flip:BitFlipEnv")
 register("graphher/SpringNetwork-v0", f"{__name__}.spring_network:SpringNetworkEnv", max_episode_steps=30)
 register("graphher/GraphRoute-v0", f"{__name__}.graph_route:GraphRouteEnv")
+register("graphher/Walkers-v0", f"{__name__}.walkers:WalkersEnv")
+for _task in ("FetchReach", "FetchPush", "FetchPickAndPlace", "FetchSlide"):
+    register(
+        f"graphher/{_task}Graph-v0",
+        f"{__name__}.fetch_graph:FetchGraphEnv",
+        max_episode_steps=50,
+        kwargs={"task": f"{_task}-v4"},
+    )
