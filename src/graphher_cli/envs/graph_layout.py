@@ -6,7 +6,6 @@ The bundled envs apply a layout with NumPy and the pipeline pieces with torch, f
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import permutations
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -70,9 +69,7 @@ class GraphLayout:
 
 def _indices(name: str, entity: Mapping[str, Any], key: str, size: int) -> list[int]:
     indices = entity.get(key, ())
-    if not isinstance(indices, Sequence) or not all(
-        isinstance(i, Integral) and 0 <= i < size for i in indices
-    ):
+    if not isinstance(indices, Sequence) or not all(isinstance(i, int) and 0 <= i < size for i in indices):
         raise UsageError(
             f"Entity '{name}' has {key}={indices!r}, but the observation has {size} values. "
             f"Give a list of indices from 0 to {size - 1}."
@@ -90,7 +87,8 @@ def entity_layout(entities: Mapping[str, Mapping[str, Any]], size: int) -> Graph
     if not isinstance(entities, Mapping) or not entities:
         raise UsageError("There are no entities. Name some, as in {gripper: {position: [0, 1, 2]}}.")
     keys = ("position", "features", "type")
-    rows, widths = [], {}
+    rows = []
+    widths: dict[str, int] = {}
     for name, entity in entities.items():
         if not isinstance(entity, Mapping):
             raise UsageError(f"Entity '{name}' is {entity!r}. Give a mapping with {', '.join(keys)}.")

@@ -59,7 +59,7 @@ def _plan_lanes(nested: spaces.Space, dtype: np.dtype) -> list[_Lane]:
     return [_Lane(key[0], *map(np.concatenate, zip(*rows, strict=True))) for key, rows in groups.items()]
 
 
-class RecordSpace(spaces.Space[np.ndarray]):
+class RecordSpace(spaces.Space[Any]):
     """A nested Dict or Tuple space whose values are structured arrays with named, zero-copy views.
 
     A record is a 0-d array of `dtype`, and a batch is an array of any other shape. Declare repeated parts as

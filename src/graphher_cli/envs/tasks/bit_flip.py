@@ -18,7 +18,7 @@ class BitFlipEnv(DrawnEnv):
         super().__init__(render_mode)
         if not isinstance(n_bits, Integral) or n_bits < 1:
             raise UsageError(f"n_bits is {n_bits!r}. Give a positive integer.")
-        self.n_bits = int(n_bits)
+        self.n_bits: int = int(n_bits)
         keys = ("observation", "achieved_goal", "desired_goal")
         self.observation_space = spaces.Dict({key: spaces.MultiBinary(self.n_bits) for key in keys})
         self.action_space = spaces.Discrete(self.n_bits)

@@ -30,9 +30,8 @@ class FetchGraphEnv(gym.Env[Any, Any]):
         with contextlib.redirect_stderr(io.StringIO()):  # a notice about other envs
             import gymnasium_robotics  # noqa: F401
 
-        self.fetch: Any = gym.make(
-            task, render_mode=render_mode, disable_env_checker=True, **kwargs
-        ).unwrapped
+        made: Any = gym.make(task, render_mode=render_mode, disable_env_checker=True, **kwargs)
+        self.fetch = made.unwrapped
         self.render_mode = render_mode
         flat = self.fetch.observation_space
         entities = OBJECT_ENTITIES if self.fetch.has_object else REACH_ENTITIES

@@ -31,7 +31,9 @@ class WalkersEnv(DrawnEnv):
         if not self.bodies:
             raise UsageError("bodies is empty. Name at least one, such as Hopper-v5.")
         try:
-            self._envs = {name: gym.make(name, disable_env_checker=True) for name in self.bodies}
+            self._envs: dict[str, Any] = {
+                name: gym.make(name, disable_env_checker=True) for name in self.bodies
+            }
         except gym.error.Error as error:
             raise UsageError(f"bodies must be ids of MuJoCo envs, such as Hopper-v5. {error}") from error
         self._layouts = {name: read_body(env) for name, env in self._envs.items()}
@@ -54,7 +56,7 @@ class WalkersEnv(DrawnEnv):
         if body not in self._envs:
             raise UsageError(f"Unknown body '{body}'. {suggest(str(body), self._envs)}")
         self._body = body
-        self._env: Any = self._envs[body]
+        self._env = self._envs[body]
         self._layout = self._layouts[body]
         self._action_limit = self._env.action_space.high
         observation, info = self._env.reset(seed=int(self.np_random.integers(2**31)))
