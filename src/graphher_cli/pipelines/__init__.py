@@ -1,0 +1,32 @@
+"""Pipelines of named pieces, between the env, the buffer and the networks."""
+
+from graphher_cli.pipelines.actions import ClipAction, RescaleAction
+from graphher_cli.pipelines.goals import RelativeGoal
+from graphher_cli.pipelines.history import FrameStack, TimeFeature
+from graphher_cli.pipelines.learner import Mirror, RewardScale, Shift
+from graphher_cli.pipelines.normalise import Normalise
+from graphher_cli.pipelines.observations import Clip, Flatten, OneHot, Select
+from graphher_cli.pipelines.piece import Call, Piece
+from graphher_cli.pipelines.pipeline import Pipeline
+from graphher_cli.pipelines.spec import build_pipeline, pipeline_spec
+
+__all__ = [
+    "Call",
+    "Clip",
+    "ClipAction",
+    "Flatten",
+    "FrameStack",
+    "Mirror",
+    "Normalise",
+    "OneHot",
+    "Piece",
+    "Pipeline",
+    "RelativeGoal",
+    "RescaleAction",
+    "RewardScale",
+    "Select",
+    "Shift",
+    "TimeFeature",
+    "build_pipeline",
+    "pipeline_spec",
+]

@@ -1,0 +1,66 @@
+"""Pieces between the policy's action and the env's."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.piece import ACTION, Call, Piece, Tensors
+from graphher_cli.spaces.graphs import Rows, row_shape
+
+Bound = float | list[float] | None
+
+
+class BoundedActionPiece(Piece):
+    """An action piece with a range: the env's own, unless `low` or `high` is given."""
+
+    places = ("action",)
+    lowest: torch.Tensor
+    highest: torch.Tensor
+
+    def __init__(self, low: Bound = None, high: Bound = None) -> None:
+        super().__init__()
+        self.low, self.high = low, high
+
+    def fit(self, space: spaces.Dict) -> spaces.Box:
+        """Sets the range from the space that follows this piece, and returns it as a space."""
+        box = space[ACTION]
+        if not isinstance(box, spaces.Box) or box.dtype.kind != "f":
+            raise UsageError(f"Piece '{self.name}' needs continuous actions, not {box}. Remove it.")
+        try:
+            low, high = (
+                np.broadcast_to(own if given is None else given, box.shape).astype(np.float32)
+                for own, given in ((box.low, self.low), (box.high, self.high))
+            )
+        except ValueError:
+            raise UsageError(f"Piece '{self.name}' needs bounds of shape {row_shape(box)}.") from None
+        if not (np.isfinite(low) & np.isfinite(high) & (low <= high)).all():
+            raise UsageError(f"Piece '{self.name}' needs a finite range. Set its low and high, low first.")
+        for name, bound in (("lowest", low), ("highest", high)):
+            self.register_buffer(name, torch.tensor(bound[0] if isinstance(box, Rows) else bound), False)
+        self._range = type(box)(low, high)
+        return self._range
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        return spaces.Dict({ACTION: self._range if hasattr(self, "_range") else self.fit(space)})
+
+
+class ClipAction(BoundedActionPiece):
+    """Keeps actions within a range."""
+
+    def input_space(self, space: spaces.Dict) -> spaces.Dict:
+        return spaces.Dict({ACTION: self.fit(space)})
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        return {ACTION: torch.clamp(batch[ACTION], self.lowest, self.highest)}
+
+
+class RescaleAction(BoundedActionPiece):
+    """Lets the policy act in [-1, 1], and maps that onto a range."""
+
+    def input_space(self, space: spaces.Dict) -> spaces.Dict:
+        box = self.fit(space)
+        return spaces.Dict({ACTION: type(box)(-1, 1, box.shape)})
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        return {ACTION: self.lowest + (batch[ACTION] + 1) / 2 * (self.highest - self.lowest)}

@@ -1,0 +1,126 @@
+"""Pieces that change sampled transitions, and never what the policy acts on."""
+
+import torch
+from gymnasium import spaces
+from pydantic import PositiveFloat
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.piece import ACTION, NEXT, REWARD, Call, Piece, Tensors
+from graphher_cli.spaces.features import width
+from graphher_cli.spaces.graphs import COUNTS, Rows, row_shape
+
+
+class RewardScale(Piece):
+    """Multiplies the rewards that the algorithm learns from. Logged returns keep the env's units."""
+
+    places = ("learner",)
+
+    def __init__(self, scale: PositiveFloat) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        return batch | {REWARD: batch[REWARD] * self.scale}
+
+
+class Symmetry(Piece):
+    """A random transform of whole transitions: one draw serves a state, its goals, action and successor."""
+
+    places = ("learner",)
+
+    def check(self, space: spaces.Dict, layout: dict[str, list[int]]) -> None:
+        if ACTION not in space.spaces:
+            raise UsageError(f"Piece '{self.name}' needs replayed transitions. Use buffer=her or replay.")
+        self.require(space, layout)
+        for key, indices in layout.items():
+            if not isinstance(space[key], spaces.Box) or len(row_shape(space[key])) != 1:
+                raise UsageError(f"Piece '{self.name}' needs '{key}' to be a Box of one dimension.")
+            self.require_indices(key, indices, width(space[key]))
+        self._space = space
+
+    def targets(self, key: str) -> list[str]:
+        return [key] if key == ACTION else [key, NEXT + key]
+
+    def per_row(self, draws: torch.Tensor, batch: Tensors, key: str) -> torch.Tensor:
+        """Repeats each transition's draw for its nodes or edges, if `key` has a row for each."""
+        leaf = self._space[key]
+        if not isinstance(leaf, Rows):
+            return draws
+        counts = batch[NEXT + COUNTS if key.startswith(NEXT) else COUNTS]
+        return draws.repeat_interleave(counts[:, leaf.column].long(), dim=0)
+
+
+class Mirror(Symmetry):
+    """Reflects half of the transitions.
+
+    `negate` lists, for each key and for `action`, the indices that change sign. `positions` lists those
+    that are reflected in the plane at `centre`. `swap` lists pairs that trade places, such as two fingers.
+    Actions are mirrored as the buffer holds them, scaled to [-1, 1].
+    """
+
+    def __init__(
+        self,
+        negate: dict[str, list[int]] | None = None,
+        positions: dict[str, list[int]] | None = None,
+        centre: float = 0.0,
+        swap: dict[str, list[tuple[int, int]]] | None = None,
+    ) -> None:
+        super().__init__()
+        self.negate, self.positions, self.centre, self.swap = (
+            negate or {},
+            positions or {},
+            centre,
+            swap or {},
+        )
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        swapped = {key: [index for pair in pairs for index in pair] for key, pairs in self.swap.items()}
+        for layout in (self.negate, self.positions, swapped):
+            self.check(space, layout)
+        # A reflection is affine: value @ matrix + offset.
+        self._maps = {}
+        for key in self.negate | self.positions | swapped:
+            matrix, offset = torch.eye(width(space[key])), torch.zeros(width(space[key]))
+            for first, second in self.swap.get(key, []):
+                matrix[:, [first, second]] = matrix[:, [second, first]]
+            matrix[:, self.negate.get(key, []) + self.positions.get(key, [])] *= -1
+            offset[self.positions.get(key, [])] = 2 * self.centre
+            self._maps[key] = (matrix, offset)
+        return space
+
+    def reflect(self, key: str, value: torch.Tensor) -> torch.Tensor:
+        """The mirror image of (rows, width) values of `key`."""
+        matrix, offset = self._maps[key]
+        return torch.addmm(offset.to(value.device), value.float(), matrix.to(value.device))
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        mirrored = torch.rand_like(batch[REWARD]) < 0.5
+        output = dict(batch)
+        for key in self._maps:
+            for target in self.targets(key):
+                value = batch[target]
+                output[target] = torch.where(
+                    self.per_row(mirrored, batch, target), self.reflect(key, value), value
+                )
+        return output
+
+
+class Shift(Symmetry):
+    """Moves each transition along one axis by up to ±`distance`; `positions` lists that axis's indices."""
+
+    def __init__(self, positions: dict[str, list[int]], distance: PositiveFloat) -> None:
+        super().__init__()
+        self.positions, self.distance = positions, distance
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.check(space, self.positions)
+        return space
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        offsets = torch.empty_like(batch[REWARD]).uniform_(-self.distance, self.distance)
+        output = dict(batch)
+        for key, indices in self.positions.items():
+            for target in self.targets(key):
+                output[target] = batch[target].to(torch.float32, copy=True)
+                output[target][:, indices] += self.per_row(offsets, batch, target)
+        return output

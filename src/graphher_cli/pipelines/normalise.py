@@ -1,0 +1,111 @@
+"""Standardising by running statistics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from pydantic import PositiveFloat
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.piece import Call, Piece, Tensors
+from graphher_cli.spaces.features import ACHIEVED_GOAL, DESIRED_GOAL, dict_space, float_leaf
+from graphher_cli.spaces.graphs import is_feature, row_shape
+
+
+class RunningMoments(torch.nn.Module):
+    """Mean and variance of all rows seen, pooled exactly (Chan, Golub and LeVeque's formula)."""
+
+    count: torch.Tensor
+    mean: torch.Tensor
+    squares: torch.Tensor  # summed squared deviations
+    centre: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, shape: tuple[int, ...], min_deviation: float) -> None:
+        super().__init__()
+        self.min_deviation = min_deviation
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("squares", torch.zeros(shape, dtype=torch.float64))
+        # Kept in float32 for the forward pass; the identity until data has been seen.
+        self.register_buffer("centre", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def observe(self, rows: torch.Tensor) -> None:
+        if len(rows):
+            mean = rows.mean(0)
+            self.pool(len(rows), mean.double(), (rows - mean).square_().sum(0).double())
+
+    def pool(self, count: float, mean: torch.Tensor, squares: torch.Tensor) -> None:
+        if not count:
+            return
+        total, gap = self.count + count, mean - self.mean
+        self.squares += squares + gap.square() * (self.count * count / total)
+        self.mean += gap * (count / total)
+        self.count.copy_(total)
+        self.centre.copy_(self.mean)
+        self.scale.copy_((self.squares / total).sqrt().clamp(min=self.min_deviation).reciprocal())
+
+    def reset(self) -> None:
+        for buffer in self.buffers():
+            buffer.zero_()
+        self.scale.fill_(1)
+
+
+class Normalise(Piece):
+    """Standardises Box leaves and clips them. The two goals share one set of statistics."""
+
+    places = ("input",)
+
+    def __init__(
+        self,
+        keys: list[str] | None = None,
+        clip: PositiveFloat = 5.0,
+        min_deviation: PositiveFloat = 0.01,
+    ) -> None:
+        super().__init__()
+        self.keys, self.clip, self.min_deviation = keys, clip, min_deviation
+        self.moments = torch.nn.ModuleDict()
+        self._moments_of: dict[str, RunningMoments] = {}
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        boxes = [key for key, leaf in space.items() if isinstance(leaf, spaces.Box) and is_feature(key, leaf)]
+        self.require(space, self.keys or ())
+        if stray := set(self.keys or ()) - set(boxes):
+            raise UsageError(f"Piece '{self.name}' takes only Box features. Drop '{stray.pop()}' from keys.")
+        kept: dict[str, Any] = dict(self.moments.items())  # an edit elsewhere must not lose statistics
+        self.moments.clear()
+        self._moments_of = {}
+        leaves = dict(space.spaces)
+        for key in boxes if self.keys is None else self.keys:
+            shape = row_shape(space[key])
+            paired = (
+                key == DESIRED_GOAL and ACHIEVED_GOAL in boxes and row_shape(space[ACHIEVED_GOAL]) == shape
+            )
+            slot = "of:" + (ACHIEVED_GOAL if paired else key).replace(".", "/")
+            if slot not in kept or kept[slot].mean.shape != shape:
+                kept[slot] = RunningMoments(shape, self.min_deviation)
+            self.moments[slot] = self._moments_of[key] = kept[slot]
+            leaves[key] = float_leaf(space[key], shape)
+        return dict_space(leaves)
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        if call.learning:
+            for key, moments in self._moments_of.items():
+                moments.observe(batch[key].float())
+        output = dict(batch)
+        for key, moments in self._moments_of.items():
+            output[key] = (batch[key] - moments.centre).mul_(moments.scale).clamp_(-self.clip, self.clip)
+        return output
+
+    def reset_state(self) -> None:
+        for moments in self._moments_of.values():
+            moments.reset()
+
+    def merge_states(self, states: Sequence[dict[str, Any]]) -> None:
+        self.reset_state()
+        for slot, moments in self.moments.items():
+            assert isinstance(moments, RunningMoments)
+            for state in states:
+                moments.pool(*(state[f"moments.{slot}.{name}"] for name in ("count", "mean", "squares")))

@@ -1,0 +1,120 @@
+"""Stateless pieces that reshape observations."""
+
+import torch
+from gymnasium import spaces
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.piece import Call, Piece, Tensors
+from graphher_cli.spaces.features import GOAL_KEYS, OBSERVATION, dict_space, features, float_leaf, width
+from graphher_cli.spaces.graphs import Rows, is_feature, row_shape
+
+
+class ObservationPiece(Piece):
+    """A piece that works on the given keys, or by default on every leaf that suits it."""
+
+    places = ("input", "env")
+
+    def __init__(self, keys: list[str] | None = None) -> None:
+        super().__init__()
+        self.keys = keys
+        self.leaves: dict[str, spaces.Space] = {}
+
+    def suits(self, key: str, leaf: spaces.Space) -> bool:
+        return is_feature(key, leaf)
+
+    def choose(self, space: spaces.Dict) -> None:
+        self.require(space, self.keys or ())
+        keys = [key for key, leaf in space.items() if self.suits(key, leaf)]
+        self.leaves = {key: space[key] for key in (keys if self.keys is None else self.keys)}
+
+
+class Clip(ObservationPiece):
+    """Limits values to a range."""
+
+    def __init__(self, low: float = -5.0, high: float = 5.0, keys: list[str] | None = None) -> None:
+        super().__init__(keys)
+        if low >= high:
+            raise UsageError(f"clip needs low < high, not {low} and {high}.")
+        self.low, self.high = low, high
+
+    def suits(self, key: str, leaf: spaces.Space) -> bool:
+        return isinstance(leaf, spaces.Box) and is_feature(key, leaf)
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.choose(space)
+        clipped = {key: float_leaf(leaf, row_shape(leaf)) for key, leaf in self.leaves.items()}
+        return dict_space(
+            space.spaces | {key: type(leaf)(self.low, self.high, leaf.shape) for key, leaf in clipped.items()}
+        )
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        return batch | {key: batch[key].float().clamp(self.low, self.high) for key in self.leaves}
+
+
+class OneHot(ObservationPiece):
+    """Turns Discrete and MultiDiscrete leaves into one-hot floats."""
+
+    def suits(self, key: str, leaf: spaces.Space) -> bool:
+        return isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.choose(space)
+        encoded = {key: float_leaf(leaf, (width(leaf),)) for key, leaf in self.leaves.items()}
+        return dict_space(space.spaces | encoded)
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        return batch | {key: features(leaf, batch[key]) for key, leaf in self.leaves.items()}
+
+
+class Flatten(ObservationPiece):
+    """Joins leaves, however they were nested, into one vector. Goals and graphs stay apart by default."""
+
+    def __init__(self, keys: list[str] | None = None, into: str = OBSERVATION) -> None:
+        super().__init__(keys)
+        self.into = into
+
+    def suits(self, key: str, leaf: spaces.Space) -> bool:
+        return is_feature(key, leaf) and key not in GOAL_KEYS and not isinstance(leaf, Rows)
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.choose(space)
+        if not self.leaves:
+            raise UsageError(f"Piece '{self.name}' finds nothing to flatten. Name its keys, or remove it.")
+        joined = float_leaf(next(iter(self.leaves.values())), (sum(map(width, self.leaves.values())),))
+        return dict_space({k: v for k, v in space.items() if k not in self.leaves} | {self.into: joined})
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        joined = torch.cat([features(leaf, batch[key]) for key, leaf in self.leaves.items()], dim=1)
+        return {key: value for key, value in batch.items() if key not in self.leaves} | {self.into: joined}
+
+
+class Select(ObservationPiece):
+    """Keeps `keys` (all by default) less `drop`; `indices` keeps only those values of a key."""
+
+    def __init__(
+        self,
+        keys: list[str] | None = None,
+        drop: list[str] | None = None,
+        indices: dict[str, list[int]] | None = None,
+    ) -> None:
+        super().__init__(keys)
+        self.drop, self.indices = drop or [], indices or {}
+        self._dropped: set[str] = set()
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.choose(space)
+        self.require(space, [*self.drop, *self.indices])
+        unchosen = {key for key, leaf in space.items() if is_feature(key, leaf) and key not in self.leaves}
+        self._dropped = unchosen | set(self.drop)
+        leaves = {key: leaf for key, leaf in space.items() if key not in self._dropped}
+        self.require(dict_space(leaves), self.indices)
+        for key, indices in self.indices.items():
+            self.require_indices(key, indices, width(space[key]))
+            leaves[key] = float_leaf(space[key], (len(indices),))
+        return dict_space(leaves)
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        output = {key: value for key, value in batch.items() if key not in self._dropped}
+        for key, indices in self.indices.items():
+            output[key] = features(self.leaves[key], batch[key])[:, indices]
+        return output

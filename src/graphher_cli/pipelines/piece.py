@@ -1,0 +1,102 @@
+"""The unit that pipelines are made of."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import gymnasium
+import torch
+from gymnasium import spaces
+
+from graphher_cli.errors import UsageError, suggest
+
+Tensors = dict[str, torch.Tensor]
+PLACES = ("env", "input", "learner", "action")
+
+# A learner piece sees the observation's keys, the same keys after NEXT, and these two.
+NEXT = "next."
+ACTION = "action"
+REWARD = "reward"
+
+
+@dataclass
+class Call:
+    """What the pieces of one call of a pipeline know and share."""
+
+    exploring: bool = False  # false while the policy is evaluated, loaded or exported
+    learning: bool = False  # true on batches that running statistics should take in
+    episode_start: torch.Tensor | None = None  # (batch,) bools; None starts every row afresh
+    history: dict[str, torch.Tensor] = field(default_factory=dict)  # the caller keeps it between steps
+    shared: dict[str, Any] = field(default_factory=dict)  # for later pieces of this call
+
+
+class Piece(torch.nn.Module):
+    """One named transform of a batch: a one-level dict of tensors whose first axis is the rows.
+
+    Override `forward`, and `output_space` if keys or shapes change. Return a new dict and leave the
+    given tensors as they are. Constructor arguments must be JSON values: they are saved with the model.
+    """
+
+    places: ClassVar[tuple[str, ...]] = PLACES
+    has_history: ClassVar[bool] = False
+    name: str = ""
+    arguments: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        piece = super().__new__(cls)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        piece.__dict__["arguments"] = {**dict(zip(names, args, strict=False)), **kwargs}
+        return piece
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def bind(self, env: gymnasium.Env) -> None:
+        """Reads constants from the env, once, before training. Put them in `self.arguments` to save them."""
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        """Prepares for batches of `space`, and describes what `forward` returns for them."""
+        return space
+
+    def input_space(self, space: spaces.Dict) -> spaces.Dict:
+        """For action pieces, which are fitted from the env backwards: what they take to give `space`."""
+        return space
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        return {key: value.clone() for key, value in self.state_dict().items()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    def reset_state(self) -> None:
+        """Forgets whatever was learnt from data."""
+
+    def merge_states(self, states: Sequence[dict[str, Any]]) -> None:
+        """Takes the state that one piece would have after seeing all these workers' data."""
+        self.set_state(states[0])
+
+    def require(self, space: spaces.Dict, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key not in space.spaces:
+                raise UsageError(
+                    f"Piece '{self.name}' needs the key '{key}', which its input lacks. "
+                    f"{suggest(key, space.spaces)}"
+                )
+
+    def require_indices(self, key: str, indices: Iterable[int], size: int) -> None:
+        for index in indices:
+            if not -size <= index < size:
+                raise UsageError(
+                    f"Piece '{self.name}' names index {index} of '{key}', which has {size} values. "
+                    f"Use 0 to {size - 1}."
+                )
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
+        return f"{type(self).__name__}({shown if len(shown) <= 80 else shown[:79] + '…'})"

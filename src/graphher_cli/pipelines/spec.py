@@ -1,0 +1,104 @@
+"""Pipelines to and from plain data: the YAML that users write and the JSON that models hold.
+
+A spec maps each piece's name to its arguments, in order; `null` leaves a piece out. Reserved keys:
+`piece` (a built-in piece, if not the name itself), `_target_` (a class of the user's), `pieces` (a nested
+spec), and `before` or `after` (the name of a neighbour).
+"""
+
+import copy
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from graphher_cli.errors import UsageError, suggest
+from graphher_cli.importing import checked_arguments, import_target
+from graphher_cli.pipelines.piece import Piece
+from graphher_cli.pipelines.pipeline import Pipeline
+
+Spec = Mapping[str, Any]
+
+BUILT_IN = {
+    "normalise": "normalise.Normalise",
+    "clip": "observations.Clip",
+    "flatten": "observations.Flatten",
+    "select": "observations.Select",
+    "one_hot": "observations.OneHot",
+    "relative_goal": "goals.RelativeGoal",
+    "frame_stack": "history.FrameStack",
+    "time_feature": "history.TimeFeature",
+    "reward_scale": "learner.RewardScale",
+    "mirror": "learner.Mirror",
+    "shift": "learner.Shift",
+    "clip_action": "actions.ClipAction",
+    "rescale_action": "actions.RescaleAction",
+    "entity_graph": "entity_graph.EntityGraph",
+    "body_graph": "body_graph.BodyGraph",
+}
+_KIND_OF_TARGET = {f"{__package__}.{path}": kind for kind, path in BUILT_IN.items()}
+
+
+def build_pipeline(spec: Spec | Pipeline | None, place: str, trust_code: bool = True) -> Pipeline:
+    """A new pipeline for one of the four places. A given pipeline is copied, state and all."""
+    if isinstance(spec, Pipeline):
+        pipeline = copy.deepcopy(spec)
+    else:
+        pipeline = _from_spec(spec or {}, f"pipeline.{place}", trust_code)
+    for piece in pipeline.leaves():
+        places = ("env",) if piece.has_history else piece.places
+        if place not in places:
+            raise UsageError(
+                f"Piece '{piece.name}' cannot run in pipeline.{place}. Move it to pipeline.{places[0]}."
+            )
+    return pipeline
+
+
+def _from_spec(spec: Spec, where: str, trust_code: bool) -> Pipeline:
+    pipeline, moves = Pipeline(), []
+    for name, entry in spec.items():
+        if entry is None:
+            continue
+        if not isinstance(entry, Mapping):
+            raise UsageError(f"{where}.{name} must hold the piece's arguments ({{}} for none), or be null.")
+        arguments = dict(entry)
+        before, after = arguments.pop("before", None), arguments.pop("after", None)
+        pipeline.append(_piece(name, arguments, f"{where}.{name}", trust_code), name)
+        moves.append((name, before, after))
+    for name, before, after in moves:
+        if before is not None:
+            pipeline.insert_before(before, pipeline.remove(name))
+        elif after is not None:
+            pipeline.insert_after(after, pipeline.remove(name))
+    return pipeline
+
+
+def _piece(name: str, arguments: dict[str, Any], where: str, trust_code: bool) -> Piece:
+    if "pieces" in arguments:
+        return _from_spec(arguments["pieces"], f"{where}.pieces", trust_code)
+    piece_class: Any
+    if "_target_" in arguments:
+        piece_class = import_target(arguments.pop("_target_"), Piece, trust_code)
+    else:
+        kind = arguments.pop("piece", name)
+        if kind not in BUILT_IN:
+            raise UsageError(
+                f"Unknown piece '{kind}' in {where}. {suggest(kind, BUILT_IN)} Your own need a _target_."
+            )
+        module, _, class_name = BUILT_IN[kind].partition(".")
+        piece_class = getattr(importlib.import_module(f"{__package__}.{module}"), class_name)
+    piece: Piece = piece_class(**checked_arguments(piece_class.__init__, arguments, where))
+    piece.arguments.update(arguments)  # as given, so still plain data
+    return piece
+
+
+def pipeline_spec(pipeline: Pipeline) -> dict[str, Any]:
+    """The spec that rebuilds `pipeline`, with the constants that its pieces read from the env."""
+    spec: dict[str, Any] = {}
+    for piece in pipeline:
+        target = f"{type(piece).__module__}.{type(piece).__qualname__}"
+        if isinstance(piece, Pipeline):
+            spec[piece.name] = {"pieces": pipeline_spec(piece)}
+        elif target in _KIND_OF_TARGET:
+            spec[piece.name] = {"piece": _KIND_OF_TARGET[target], **piece.arguments}
+        else:
+            spec[piece.name] = {"_target_": target, **piece.arguments}
+    return spec

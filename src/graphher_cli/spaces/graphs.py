@@ -1,0 +1,170 @@
+"""Graphs as arrays: padded in transit, packed at rest and in the network.
+
+An observation is a one-level dict. A graph adds the keys below, and any `NodeRows` or `EdgeRows` leaf
+has a row per node or edge. Padded, such a leaf is (limit, ...) and only its first rows are real. Packed,
+a batch holds the real rows of all its graphs end to end, and `COUNTS` says where each graph stops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Batch as PygBatch
+
+NODES = "graph.nodes"  # (nodes, features)
+EDGES = "graph.edges"  # (edges, features); absent when edges have no features
+LINKS = "graph.links"  # (edges, 2): source and target, numbered within their own graph
+COUNTS = "graph.counts"  # (graphs, 2): real nodes and real edges
+MASK = "action_mask"  # (nodes,): the nodes that may be chosen
+STRUCTURE_KEYS = (LINKS, COUNTS, MASK)
+
+
+class Rows(spaces.Box):
+    """A Box whose first axis is padding: its size is a limit, and no weight may depend on it."""
+
+    column: int  # of COUNTS
+
+    @classmethod
+    def of(cls, limit: int, row_shape: tuple[int, ...], dtype: Any = np.float32) -> Rows:
+        """Unbounded rows of the given shape."""
+        return cls(*widest_bounds(dtype), (max(limit, 1), *row_shape), dtype)
+
+
+class NodeRows(Rows):
+    """A row per node. As an action space, an integer dtype means one discrete choice per node."""
+
+    column = 0
+
+
+class EdgeRows(Rows):
+    """A row per edge."""
+
+    column = 1
+
+
+class NodeChoice(spaces.Discrete):
+    """The action of choosing one node."""
+
+
+def widest_bounds(dtype: Any) -> tuple[float, float]:
+    if np.issubdtype(dtype, np.integer):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if np.dtype(dtype) == np.bool_ else (-np.inf, np.inf)
+
+
+def graph_spaces(
+    max_nodes: int, max_edges: int, node_width: int, edge_width: int = 0
+) -> dict[str, spaces.Space]:
+    """The leaves that one graph adds to an observation space."""
+    leaves: dict[str, spaces.Space] = {
+        NODES: NodeRows.of(max_nodes, (node_width,)),
+        LINKS: EdgeRows.of(max_edges, (2,), np.int32),
+        COUNTS: spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32),
+    }
+    if edge_width:
+        leaves[EDGES] = EdgeRows.of(max_edges, (edge_width,))
+    return leaves
+
+
+def has_graph(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Dict) and COUNTS in space.spaces
+
+
+def row_shape(leaf: spaces.Space) -> tuple[int, ...]:
+    """The shape of a leaf's packed array, less the first axis."""
+    shape = leaf.shape or ()
+    return shape[1:] if isinstance(leaf, Rows) else shape
+
+
+def is_feature(key: str, leaf: spaces.Space) -> bool:
+    """Whether a network reads this leaf as input. Links, counts and node masks only give structure."""
+    return key not in STRUCTURE_KEYS or (key == MASK and not isinstance(leaf, Rows))
+
+
+class Structure(NamedTuple):
+    """What message passing and pooling need to know of a packed batch."""
+
+    edge_index: torch.Tensor  # (2, edges), numbered across the batch
+    graph_of_node: torch.Tensor  # (nodes,)
+    n_nodes: torch.Tensor  # (graphs,)
+
+    @classmethod
+    def of(cls, batch: Mapping[str, torch.Tensor]) -> Structure:
+        counts, links = batch[COUNTS].long(), batch[LINKS].long()
+        n_nodes = counts[:, 0]
+        if counts.shape[0] == 1:  # no shape depends on a value here, which export relies on
+            return cls(links.t(), links.new_zeros(batch[NODES].shape[0]), n_nodes)
+        first_node = torch.repeat_interleave(n_nodes.cumsum(0) - n_nodes, counts[:, 1])
+        edge_index = (links + first_node[:, None]).t().contiguous()
+        return cls(edge_index, torch.repeat_interleave(n_nodes), n_nodes)
+
+
+class Batch(dict[str, torch.Tensor]):
+    """Packed observations. The type tells a policy that there is no padding to strip."""
+
+    def pyg(self) -> PygBatch:
+        """The graphs as a PyTorch Geometric batch, sharing this batch's feature tensors."""
+        from torch_geometric.data import Batch as PygBatch
+
+        structure = Structure.of(self)
+        ptr = torch.nn.functional.pad(structure.n_nodes.cumsum(0), (1, 0))
+        return PygBatch(
+            x=self[NODES],
+            edge_index=structure.edge_index,
+            edge_attr=self.get(EDGES),
+            batch=structure.graph_of_node,
+            ptr=ptr,
+        )
+
+
+def to_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
+    """Floats become float32; integers keep their type, so that indices stay exact."""
+    dtype = np.float32 if array.dtype.kind == "f" else array.dtype
+    return torch.from_numpy(np.array(array, dtype=dtype, order="C", copy=None)).to(device)
+
+
+def real_rows(counts: torch.Tensor, limit: int) -> torch.Tensor:
+    """(graphs, limit), true where a padded row is real."""
+    return torch.arange(limit, device=counts.device) < counts[:, None]
+
+
+def pack(space: spaces.Dict, padded: Mapping[str, torch.Tensor]) -> Batch:
+    """Strips the padding, of whatever size, from a batch of observations."""
+    batch = Batch()
+    for key, value in padded.items():
+        leaf = space.spaces.get(key)
+        if isinstance(leaf, Rows):
+            value = value[real_rows(padded[COUNTS][:, leaf.column], value.shape[1])]
+        batch[key] = value.float() if value.dtype == torch.float64 else value
+    return batch
+
+
+def pad_rows(rows: torch.Tensor, counts: torch.Tensor, limit: int, fill: float = 0) -> torch.Tensor:
+    """(rows, ...) to (graphs, limit, ...)."""
+    padded = rows.new_full((counts.shape[0], limit, *rows.shape[1:]), fill)
+    padded[real_rows(counts, limit)] = rows
+    return padded
+
+
+def split(space: spaces.Dict, batch: Mapping[str, torch.Tensor], size: int) -> list[Batch]:
+    """Cuts a packed batch into views of `size` observations each."""
+    totals: list[list[int]] = []
+    if COUNTS in batch:
+        totals = torch.stack([part.sum(0) for part in batch[COUNTS].split(size)]).t().tolist()
+    parts = {
+        key: value.split(totals[leaf.column] if isinstance(leaf := space.spaces.get(key), Rows) else size)
+        for key, value in batch.items()
+    }
+    return [Batch(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`arange(start, start + length)` for each pair, end to end."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
