@@ -95,9 +95,7 @@ def record_rows() -> Iterator[Row]:
 
     if not (
         (space.from_dict(concatenate(nested, values, out), BATCH) == space.stack(records)).all()
-        and (
-            space.from_dict(gather_dict(dict_storage, indices), BATCH) == space.gather(storage, indices)
-        ).all()
+        and (space.from_dict(gather_dict(dict_storage, indices), BATCH) == space.gather(storage, indices)).all()
         and (spaces.flatten(nested, values[0]) == spaces.flatten(space, records[0])).all()
     ):
         raise RuntimeError("Records and dicts disagree, so their timings are not comparable.")

@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Bad config or input. The message names the cause and the fix; the CLI exits with 2."""
 
 
+class GraphTooLarge(UsageError):
+    """A graph does not fit the padding. The run saves, and goes on once the limit is raised."""
+
+
 class RunFailed(RuntimeError):
     """A run that had started could not go on; the CLI exits with 1."""
 

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,26 +43,41 @@ def import_target(target: str, base: type, trust_code: bool = True) -> type:
     return found
 
 
-def checked_arguments(function: Callable[..., Any], given: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """`given`, checked against the function's signature and converted to its annotated types."""
-    parameters = {name: p for name, p in inspect.signature(function).parameters.items() if name != "self"}
-    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    try:
-        hints = typing.get_type_hints(function, include_extras=True)
-    except NameError:  # annotations that exist only for a type checker
-        hints = {}
+def constructor_arguments(cls: type) -> dict[str, tuple[Any, bool]]:
+    """Each argument's type and whether it is required, following `**kwargs` up the class hierarchy."""
+    arguments: dict[str, tuple[Any, bool]] = {}
+    for constructor in (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)):
+        try:
+            hints = typing.get_type_hints(constructor, include_extras=True)
+        except NameError:  # annotations that exist only for a type checker
+            hints = {}
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        for parameter in parameters:
+            if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+                required = parameter.default is parameter.empty
+                arguments.setdefault(parameter.name, (hints.get(parameter.name, Any), required))
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return arguments
+
+
+def checked_arguments(
+    accepted: Mapping[str, tuple[Any, bool]], given: Mapping[str, Any], where: str, owner: str = ""
+) -> dict[str, Any]:
+    """`given`, checked against `constructor_arguments` and converted to their types."""
     checked = {}
     for name, value in given.items():
-        if name not in named and not takes_any:
-            raise UsageError(f"Unknown key '{where}.{name}'. {suggest(name, named)}")
+        if name not in accepted:
+            raise UsageError(f"Unknown key '{where}.{name}'{owner and f' for {owner}'}. {suggest(name, accepted)}")
         try:
-            checked[name] = pydantic.TypeAdapter(hints.get(name, Any)).validate_python(value)
+            checked[name] = pydantic.TypeAdapter(accepted[name][0]).validate_python(value)
         except pydantic.PydanticUserError:  # a type that pydantic cannot check
             checked[name] = value
         except pydantic.ValidationError as error:
-            raise UsageError(f"{where}.{name}={value!r}: {error.errors()[0]['msg']}.") from None
-    for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in given:
+            problem = error.errors()[0]
+            inner = f" (at {problem['loc'][-1]})" if problem["loc"] and isinstance(value, dict) else ""
+            raise UsageError(f"{where}.{name}={value!r}: {problem['msg']}{inner}.") from None
+    for name, (_, required) in accepted.items():
+        if required and name not in given:
             raise UsageError(f"'{where}' needs a value for '{name}'.")
     return checked

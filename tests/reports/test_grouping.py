@@ -6,9 +6,7 @@ from graphher_cli.reports.reading import read_runs
 
 @pytest.fixture
 def labels(root):
-    return lambda: {
-        env: [one.label for one in groups] for env, groups in group_runs(read_runs([root])).items()
-    }
+    return lambda: {env: [one.label for one in groups] for env, groups in group_runs(read_runs([root])).items()}
 
 
 def test_seeds_paths_and_logging_do_not_split_a_group(make_run, labels):
@@ -21,9 +19,7 @@ def test_a_label_names_the_choice_and_not_what_came_with_it(make_run, labels):
     make_run("a", buffer={"name": "her", "goals": 4}, algo={"name": "dqn", "gamma": 0.9}, n_envs=1)
     make_run("b", buffer={"name": "her", "goals": 16}, algo={"name": "dqn", "gamma": 0.9}, n_envs=1)
     make_run("c", buffer={"name": "rollout"}, algo={"name": "ppo", "gamma": 0.99}, n_envs=8)
-    assert labels() == {
-        "bit_flip": ["buffer=her buffer.goals=4", "buffer=her buffer.goals=16", "buffer=rollout"]
-    }
+    assert labels() == {"bit_flip": ["buffer=her buffer.goals=4", "buffer=her buffer.goals=16", "buffer=rollout"]}
 
 
 def test_null_and_unset_differ(make_run, labels):

@@ -1,0 +1,8 @@
+"""Buffers for SB3's algorithms and ours."""
+
+from graphher_cli.buffers.graph_rollout import GraphRolloutBuffer
+from graphher_cli.buffers.hindsight import HindsightReplayBuffer
+from graphher_cli.buffers.relay import Relay, RelayReplayBuffer
+from graphher_cli.buffers.replay import EpisodeReplayBuffer
+
+__all__ = ["EpisodeReplayBuffer", "GraphRolloutBuffer", "HindsightReplayBuffer", "Relay", "RelayReplayBuffer"]

@@ -36,9 +36,7 @@ def read_body(env: gym.Env) -> GraphLayout:
         or not np.isin(model.jnt_type[joints], simple).all()
         or model.jnt_qposadr[joints].min() < structure["skipped_qpos"]
     ):
-        raise UsageError(
-            f"A body graph needs each actuator of {name} on an observed hinge or slide of its own."
-        )
+        raise UsageError(f"A body graph needs each actuator of {name} on an observed hinge or slide of its own.")
 
     rest = mujoco.MjData(model)
     mujoco.mj_kinematics(model, rest)

@@ -93,20 +93,14 @@ def entity_layout(entities: Mapping[str, Mapping[str, Any]], size: int) -> Graph
         if not isinstance(entity, Mapping):
             raise UsageError(f"Entity '{name}' is {entity!r}. Give a mapping with {', '.join(keys)}.")
         if unknown := [str(key) for key in entity if key not in keys]:
-            raise UsageError(
-                f"Entity '{name}' has the unknown key '{unknown[0]}'. {suggest(unknown[0], keys)}"
-            )
+            raise UsageError(f"Entity '{name}' has the unknown key '{unknown[0]}'. {suggest(unknown[0], keys)}")
         kind = str(entity.get("type", name))
-        rows.append(
-            (kind, _indices(name, entity, "position", size), _indices(name, entity, "features", size))
-        )
+        rows.append((kind, _indices(name, entity, "position", size), _indices(name, entity, "features", size)))
         _, position, features = rows[-1]
         if not 0 < len(position) == len(rows[0][1]):
             raise UsageError(f"Entity '{name}' needs a position, of the same length as every other entity's.")
         if widths.setdefault(kind, len(features)) != len(features):
-            raise UsageError(
-                f"Entities of type '{kind}' differ in their features. Give '{name}' another type."
-            )
+            raise UsageError(f"Entities of type '{kind}' differ in their features. Give '{name}' another type.")
 
     dimensions, kinds = len(rows[0][1]), list(widths)
     starts = dimensions + np.cumsum([0, *widths.values()])

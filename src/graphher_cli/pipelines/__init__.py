@@ -1,7 +1,10 @@
 """Pipelines of named pieces, between the env, the buffer and the networks."""
 
 from graphher_cli.pipelines.actions import ClipAction, RescaleAction
-from graphher_cli.pipelines.goals import RelativeGoal
+from graphher_cli.pipelines.body_graph import BodyGraph
+from graphher_cli.pipelines.entity_graph import EntityGraph
+from graphher_cli.pipelines.geometry import CloseUp, Frame, Periodic
+from graphher_cli.pipelines.goals import RelativeGoal, RelaySlots
 from graphher_cli.pipelines.history import FrameStack, TimeFeature
 from graphher_cli.pipelines.learner import Mirror, RewardScale, Shift
 from graphher_cli.pipelines.normalise import Normalise
@@ -11,17 +14,23 @@ from graphher_cli.pipelines.pipeline import Pipeline
 from graphher_cli.pipelines.spec import build_pipeline, pipeline_spec
 
 __all__ = [
+    "BodyGraph",
     "Call",
     "Clip",
     "ClipAction",
+    "CloseUp",
+    "EntityGraph",
     "Flatten",
+    "Frame",
     "FrameStack",
     "Mirror",
     "Normalise",
     "OneHot",
+    "Periodic",
     "Piece",
     "Pipeline",
     "RelativeGoal",
+    "RelaySlots",
     "RescaleAction",
     "RewardScale",
     "Select",

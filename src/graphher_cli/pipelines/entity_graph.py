@@ -30,19 +30,13 @@ class EntityGraph(Piece):
 
     places = ("input",)
 
-    def __init__(
-        self, entities: dict[str, dict[str, Any]], goal: str | None = None, key: str = OBSERVATION
-    ) -> None:
+    def __init__(self, entities: dict[str, dict[str, Any]], goal: str | None = None, key: str = OBSERVATION) -> None:
         super().__init__()
         if goal is not None and goal not in entities:
-            raise UsageError(
-                f"The goal's entity '{goal}' is not among the entities. {suggest(goal, entities)}"
-            )
+            raise UsageError(f"The goal's entity '{goal}' is not among the entities. {suggest(goal, entities)}")
         self.entities, self.goal, self.key = entities, goal, key
         self.carrier: torch.Tensor  # (nodes, 1)
-        self.register_buffer(
-            "carrier", torch.tensor([[float(n == goal)] for n in entities]), persistent=False
-        )
+        self.register_buffer("carrier", torch.tensor([[float(n == goal)] for n in entities]), persistent=False)
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
         layout = entity_layout(self.entities, flat_size(self, space, self.key))

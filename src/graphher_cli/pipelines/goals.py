@@ -15,6 +15,8 @@ from graphher_cli.spaces.features import (
 )
 
 RELATIVE_GOAL = "relative_goal"
+HELPER = "helper"  # 1 in rows of the relay's helper task; absent means 0
+HELPER_GOAL = "helper_goal"
 
 
 class RelativeGoal(Piece):
@@ -32,3 +34,19 @@ class RelativeGoal(Piece):
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         gap = features(self._desired, batch[DESIRED_GOAL]) - features(self._achieved, batch[ACHIEVED_GOAL])
         return batch | {RELATIVE_GOAL: gap}
+
+
+class RelaySlots(Piece):
+    """Gives the helper task's relative goal a slot of its own; the slot that is not in use is zero."""
+
+    places = ("input",)
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.require(space, [RELATIVE_GOAL])
+        return dict_space(space.spaces | {HELPER_GOAL: space[RELATIVE_GOAL], HELPER: spaces.Box(0, 1, (1,))})
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        gap = batch[RELATIVE_GOAL]
+        helper = batch[HELPER] if HELPER in batch else gap.new_zeros((gap.shape[0], 1))
+        helper_gap = gap * helper
+        return batch | {RELATIVE_GOAL: gap - helper_gap, HELPER_GOAL: helper_gap, HELPER: helper}

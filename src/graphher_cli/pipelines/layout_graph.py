@@ -16,9 +16,7 @@ def flat_size(piece: Piece, space: spaces.Dict, key: str) -> int:
     piece.require(space, [key])
     leaf = space[key]
     if not isinstance(leaf, spaces.Box) or len(leaf.shape) != 1:
-        raise UsageError(
-            f"Piece '{piece.name}' needs '{key}' to be a vector, not {leaf}. Set its key to one."
-        )
+        raise UsageError(f"Piece '{piece.name}' needs '{key}' to be a vector, not {leaf}. Set its key to one.")
     return leaf.shape[0]
 
 

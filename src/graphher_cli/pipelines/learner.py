@@ -99,9 +99,7 @@ class Mirror(Symmetry):
         for key in self._maps:
             for target in self.targets(key):
                 value = batch[target]
-                output[target] = torch.where(
-                    self.per_row(mirrored, batch, target), self.reflect(key, value), value
-                )
+                output[target] = torch.where(self.per_row(mirrored, batch, target), self.reflect(key, value), value)
         return output
 
 

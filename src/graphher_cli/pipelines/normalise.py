@@ -80,9 +80,7 @@ class Normalise(Piece):
         leaves = dict(space.spaces)
         for key in boxes if self.keys is None else self.keys:
             shape = row_shape(space[key])
-            paired = (
-                key == DESIRED_GOAL and ACHIEVED_GOAL in boxes and row_shape(space[ACHIEVED_GOAL]) == shape
-            )
+            paired = key == DESIRED_GOAL and ACHIEVED_GOAL in boxes and row_shape(space[ACHIEVED_GOAL]) == shape
             slot = "of:" + (ACHIEVED_GOAL if paired else key).replace(".", "/")
             if slot not in kept or kept[slot].mean.shape != shape:
                 kept[slot] = RunningMoments(shape, self.min_deviation)

@@ -42,6 +42,7 @@ class Piece(torch.nn.Module):
 
     places: ClassVar[tuple[str, ...]] = PLACES
     has_history: ClassVar[bool] = False
+    turns_actions: ClassVar[bool] = False  # it overrides the two action methods
     name: str = ""
     arguments: dict[str, Any]
 
@@ -68,6 +69,14 @@ class Piece(torch.nn.Module):
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         return batch
 
+    def action_to_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
+        """For input pieces that change the frame of reference: a stored action, as networks see it."""
+        return action
+
+    def action_from_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
+        """The inverse. Both get actions in [-1, 1], and the `call` that `forward` has just had."""
+        return action
+
     def get_state(self) -> dict[str, Any]:
         return {key: value.clone() for key, value in self.state_dict().items()}
 
@@ -85,16 +94,14 @@ class Piece(torch.nn.Module):
         for key in keys:
             if key not in space.spaces:
                 raise UsageError(
-                    f"Piece '{self.name}' needs the key '{key}', which its input lacks. "
-                    f"{suggest(key, space.spaces)}"
+                    f"Piece '{self.name}' needs the key '{key}', which its input lacks. {suggest(key, space.spaces)}"
                 )
 
     def require_indices(self, key: str, indices: Iterable[int], size: int) -> None:
         for index in indices:
             if not -size <= index < size:
                 raise UsageError(
-                    f"Piece '{self.name}' names index {index} of '{key}', which has {size} values. "
-                    f"Use 0 to {size - 1}."
+                    f"Piece '{self.name}' names index {index} of '{key}', which has {size} values. Use 0 to {size - 1}."
                 )
 
     def __repr__(self) -> str:

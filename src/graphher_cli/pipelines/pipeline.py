@@ -25,9 +25,7 @@ class Pipeline(Piece):
     Give it a list of pieces, named after their classes, or a mapping from names to pieces.
     """
 
-    def __init__(
-        self, pieces: Iterable[Piece] | Mapping[str, Piece] = (), space: spaces.Space | None = None
-    ) -> None:
+    def __init__(self, pieces: Iterable[Piece] | Mapping[str, Piece] = (), space: spaces.Space | None = None) -> None:
         super().__init__()
         self.arguments = {}
         self.timed = False
@@ -156,13 +154,21 @@ class Pipeline(Piece):
             else:
                 batch = piece.forward(batch, call)
             if not isinstance(batch, dict):
-                raise UsageError(
-                    f"Piece '{piece.name}' returned {type(batch).__name__}. Return a dict of tensors."
-                )
+                raise UsageError(f"Piece '{piece.name}' returned {type(batch).__name__}. Return a dict of tensors.")
             if not self._verified and self._spaces:
                 _verify(piece, batch, self._spaces[position + 1])
         self._verified = True
         return batch
+
+    def action_to_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
+        for piece in self._pieces:
+            action = piece.action_to_network(action, call)
+        return action
+
+    def action_from_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
+        for piece in reversed(self._pieces):
+            action = piece.action_from_network(action, call)
+        return action
 
     def _chosen(self, names: Collection[Key] | None) -> list[Piece]:
         return list(self) if names is None else [self[name] for name in names]

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.importing import checked_arguments, import_target
+from graphher_cli.importing import checked_arguments, constructor_arguments, import_target
 from graphher_cli.pipelines.piece import Piece
 from graphher_cli.pipelines.pipeline import Pipeline
 
@@ -24,6 +24,10 @@ BUILT_IN = {
     "select": "observations.Select",
     "one_hot": "observations.OneHot",
     "relative_goal": "goals.RelativeGoal",
+    "relay_slots": "goals.RelaySlots",
+    "frame": "geometry.Frame",
+    "periodic": "geometry.Periodic",
+    "close_up": "geometry.CloseUp",
     "frame_stack": "history.FrameStack",
     "time_feature": "history.TimeFeature",
     "reward_scale": "learner.RewardScale",
@@ -46,9 +50,7 @@ def build_pipeline(spec: Spec | Pipeline | None, place: str, trust_code: bool = 
     for piece in pipeline.leaves():
         places = ("env",) if piece.has_history else piece.places
         if place not in places:
-            raise UsageError(
-                f"Piece '{piece.name}' cannot run in pipeline.{place}. Move it to pipeline.{places[0]}."
-            )
+            raise UsageError(f"Piece '{piece.name}' cannot run in pipeline.{place}. Move it to pipeline.{places[0]}.")
     return pipeline
 
 
@@ -80,12 +82,10 @@ def _piece(name: str, arguments: dict[str, Any], where: str, trust_code: bool) -
     else:
         kind = arguments.pop("piece", name)
         if kind not in BUILT_IN:
-            raise UsageError(
-                f"Unknown piece '{kind}' in {where}. {suggest(kind, BUILT_IN)} Your own need a _target_."
-            )
+            raise UsageError(f"Unknown piece '{kind}' in {where}. {suggest(kind, BUILT_IN)} Your own need a _target_.")
         module, _, class_name = BUILT_IN[kind].partition(".")
         piece_class = getattr(importlib.import_module(f"{__package__}.{module}"), class_name)
-    piece: Piece = piece_class(**checked_arguments(piece_class.__init__, arguments, where))
+    piece: Piece = piece_class(**checked_arguments(constructor_arguments(piece_class), arguments, where))
     piece.arguments.update(arguments)  # as given, so still plain data
     return piece
 

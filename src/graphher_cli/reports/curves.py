@@ -67,9 +67,7 @@ def outcome_counts(run: Run, outcome: str, width: float) -> tuple[Floats, Floats
     return ends, np.diff(np.interp(edges, steps, total)) * width / np.diff(edges)
 
 
-def aggregate(
-    lines: Sequence[tuple[Floats, Floats]], hold: Sequence[bool], interval: bool = True
-) -> Curve | None:
+def aggregate(lines: Sequence[tuple[Floats, Floats]], hold: Sequence[bool], interval: bool = True) -> Curve | None:
     """The interquartile mean of the runs' (x, y) lines, or None if all are empty.
 
     A line marked in `hold` keeps its last value to the end. Otherwise the seeds that solved the task and

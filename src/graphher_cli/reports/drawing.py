@@ -63,9 +63,7 @@ def style() -> Iterator[None]:
 def choose_colours(summaries: Sequence[Summary], all_labels: Sequence[str]) -> dict[str, str]:
     """Colours for an env's best groups. If the palette allows, a label keeps its colour across envs."""
     best = {summary.label for summary in ranked(summaries)[: len(PALETTE)]}
-    labels = (
-        all_labels if len(all_labels) <= len(PALETTE) else [s.label for s in summaries if s.label in best]
-    )
+    labels = all_labels if len(all_labels) <= len(PALETTE) else [s.label for s in summaries if s.label in best]
     return {label: colour for label, colour in zip(labels, PALETTE, strict=False) if label in best}
 
 
@@ -84,9 +82,7 @@ def label_of(summary: Summary) -> str:
     return summary.label + " (training)" * (summary.source == "training")
 
 
-def new_figure(
-    title: str, height: float, rows: int, columns: int, **shared: Any
-) -> tuple[Figure, list[Axes]]:
+def new_figure(title: str, height: float, rows: int, columns: int, **shared: Any) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(WIDTH, height), dpi=200)
     FigureCanvasAgg(figure)
     figure.suptitle(wrapped(title, 80, 2), fontsize=9.5)

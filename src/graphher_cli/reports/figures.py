@@ -54,9 +54,7 @@ def write_figures(
         ]
 
 
-def learning_curves(
-    summaries: Sequence[Summary], colours: Colours, metric: str, threshold: float
-) -> Figure | None:
+def learning_curves(summaries: Sequence[Summary], colours: Colours, metric: str, threshold: float) -> Figure | None:
     shown = [summary for summary in summaries if any(len(one.values) for one in summary.series[metric])]
     if not shown:
         return None
@@ -65,9 +63,7 @@ def learning_curves(
         unit, label = _x_axis(shown, axis)
         for summary in shown:
             lines = [(getattr(one, axis), one.values) for one in summary.series[metric]]
-            if curve := aggregate(
-                lines, [run.finished for run in summary.group.runs], summary.label in colours
-            ):
+            if curve := aggregate(lines, [run.finished for run in summary.group.runs], summary.label in colours):
                 drawing.draw_curve(axes, curve, colours.get(summary.label), unit)
         if metric == "success":
             axes.axhline(threshold, color=drawing.INK, linewidth=0.6, linestyle=":", zorder=1)

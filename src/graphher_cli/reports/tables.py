@@ -83,10 +83,7 @@ def run_notes(run: Run) -> str:
 
 def ordered_runs(summary: Summary) -> list[tuple[Run, dict[str, float]]]:
     """Each run with its latest score by metric."""
-    runs = [
-        (run, {key: _last(summary, key, index) for key in METRICS})
-        for index, run in enumerate(summary.group.runs)
-    ]
+    runs = [(run, {key: _last(summary, key, index) for key in METRICS}) for index, run in enumerate(summary.group.runs)]
     return sorted(runs, key=lambda item: natural_order(item[0].name))
 
 

@@ -1,0 +1,3 @@
+"""The run folder, which is the only database."""
+
+FORMAT_VERSION = 1

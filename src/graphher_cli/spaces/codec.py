@@ -74,9 +74,7 @@ def encode_graph(space: spaces.Graph, graph: Any) -> Arrays:
 class ObservationCodec:
     """Encodes observations of `source`. `space` describes the result, padded to the given limits."""
 
-    def __init__(
-        self, source: spaces.Space, max_nodes: int = 1, max_edges: int = 1, node_mask: bool = False
-    ) -> None:
+    def __init__(self, source: spaces.Space, max_nodes: int = 1, max_edges: int = 1, node_mask: bool = False) -> None:
         self._records = source if isinstance(source, RecordSpace) else None
         self.source = source.nested if isinstance(source, RecordSpace) else source
         self._graph: tuple[Path, spaces.Graph] | None = None
@@ -90,9 +88,7 @@ class ObservationCodec:
                     raise UsageError(f"The observation has a second graph at '{key}'. Join them into one.")
                 self._graph = (path, leaf)
                 edge_width = 0 if leaf.edge_space is None else spaces.flatdim(leaf.edge_space)
-                self._leaves |= graph_spaces(
-                    max_nodes, max_edges, spaces.flatdim(leaf.node_space), edge_width
-                )
+                self._leaves |= graph_spaces(max_nodes, max_edges, spaces.flatdim(leaf.node_space), edge_width)
             else:
                 self._leaves[key], read = self._leaf(key, leaf, node_mask)
                 self._readers.append((key, path, read))
@@ -104,9 +100,7 @@ class ObservationCodec:
             )
         self.space = dict_space(self._leaves)
 
-    def _leaf(
-        self, key: str, leaf: spaces.Space, node_mask: bool
-    ) -> tuple[spaces.Space, Callable[[Any], np.ndarray]]:
+    def _leaf(self, key: str, leaf: spaces.Space, node_mask: bool) -> tuple[spaces.Space, Callable[[Any], np.ndarray]]:
         if key == MASK and (node_mask or isinstance(leaf, spaces.Sequence)):
             return NodeRows.of(self._max_nodes, (), np.int8), lambda mask: np.array(mask, np.int8).ravel()
         if isinstance(leaf, spaces.Sequence):

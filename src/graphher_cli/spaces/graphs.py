@@ -58,9 +58,7 @@ def widest_bounds(dtype: Any) -> tuple[float, float]:
     return (0, 1) if np.dtype(dtype) == np.bool_ else (-np.inf, np.inf)
 
 
-def graph_spaces(
-    max_nodes: int, max_edges: int, node_width: int, edge_width: int = 0
-) -> dict[str, spaces.Space]:
+def graph_spaces(max_nodes: int, max_edges: int, node_width: int, edge_width: int = 0) -> dict[str, spaces.Space]:
     """The leaves that one graph adds to an observation space."""
     leaves: dict[str, spaces.Space] = {
         NODES: NodeRows.of(max_nodes, (node_width,)),

@@ -73,8 +73,7 @@ def read_nested(space: spaces.Space, view: np.ndarray, batch_axes: int) -> Any:
     if isinstance(space, LEAVES):
         return view[()] if view.ndim == 0 and isinstance(space, spaces.Discrete) else view.copy()
     values = {
-        key: read_nested(member, part, batch_axes)
-        for key, member, part in _member_views(space, view, batch_axes)
+        key: read_nested(member, part, batch_axes) for key, member, part in _member_views(space, view, batch_axes)
     }
     return values if isinstance(space, spaces.Dict) else tuple(values.values())
 

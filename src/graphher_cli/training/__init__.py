@@ -1,0 +1,1 @@
+"""From settings to a running algorithm: checks, evaluation, checkpoints."""

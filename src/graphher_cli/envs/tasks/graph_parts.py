@@ -12,11 +12,7 @@ from graphher_cli.errors import UsageError
 def node_range(n_nodes: int | Sequence[int]) -> tuple[int, int]:
     """The smallest and the largest graph size that `n_nodes` allows."""
     bounds: list[Any] = list(n_nodes) if isinstance(n_nodes, Sequence) else [n_nodes, n_nodes]
-    if (
-        len(bounds) != 2
-        or not all(isinstance(n, Integral) for n in bounds)
-        or not 2 <= bounds[0] <= bounds[1]
-    ):
+    if len(bounds) != 2 or not all(isinstance(n, Integral) for n in bounds) or not 2 <= bounds[0] <= bounds[1]:
         raise UsageError(f"n_nodes is {n_nodes!r}. Give an integer of at least 2, or a [low, high] pair.")
     return int(bounds[0]), int(bounds[1])
 

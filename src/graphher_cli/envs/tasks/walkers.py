@@ -31,17 +31,13 @@ class WalkersEnv(DrawnEnv):
         if not self.bodies:
             raise UsageError("bodies is empty. Name at least one, such as Hopper-v5.")
         try:
-            self._envs: dict[str, Any] = {
-                name: gym.make(name, disable_env_checker=True) for name in self.bodies
-            }
+            self._envs: dict[str, Any] = {name: gym.make(name, disable_env_checker=True) for name in self.bodies}
         except gym.error.Error as error:
             raise UsageError(f"bodies must be ids of MuJoCo envs, such as Hopper-v5. {error}") from error
         self._layouts = {name: read_body(env) for name, env in self._envs.items()}
         root_widths = {name: len(layout.root_index) for name, layout in self._layouts.items()}
         if len(set(root_widths.values())) > 1:
-            raise UsageError(
-                f"bodies differ in the size of their root state: {root_widths}. Choose like ones."
-            )
+            raise UsageError(f"bodies differ in the size of their root state: {root_widths}. Choose like ones.")
         self.max_nodes = max(len(layout.node_index) for layout in self._layouts.values())
         self.max_edges = max(len(layout.links) for layout in self._layouts.values())
         first = self.bodies[0]

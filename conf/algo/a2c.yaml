@@ -1,0 +1,7 @@
+# Advantage actor-critic: on-policy, any action.
+name: a2c
+learning_rate: 7.0e-4
+gamma: 0.99
+gae_lambda: 1.0
+n_steps: 16
+ent_coef: 0.0

@@ -1,0 +1,2 @@
+# Chosen from the buffer and the env's actions.
+name: auto

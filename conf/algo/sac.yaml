@@ -1,0 +1,14 @@
+# Soft actor-critic: off-policy, continuous actions.
+name: sac
+learning_rate: 1.0e-3
+actor_learning_rate: null
+gamma: 0.98
+tau: 0.01
+buffer_size: 1_000_000
+learning_starts: 1_000
+batch_size: 256
+train_freq: 50
+gradient_steps: 50
+n_steps: 1
+ent_coef: auto
+use_sde: false

@@ -1,0 +1,5 @@
+# Twin delayed DDPG: off-policy, continuous actions.
+defaults: [ddpg, _self_]
+name: td3
+target_policy_noise: 0.2
+target_noise_clip: 0.5

@@ -1,0 +1,4 @@
+# Truncated quantile critics: off-policy, continuous actions.
+defaults: [sac, _self_]
+name: tqc
+top_quantiles_to_drop_per_net: 2

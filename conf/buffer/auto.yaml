@@ -1,0 +1,2 @@
+# Chosen from the env: her if it has goals.
+name: auto

@@ -1,0 +1,7 @@
+# @package _global_
+# Off-policy replay without hindsight, flat or graph.
+buffer:
+  name: replay
+pipeline:
+  input:
+    normalise: {}

@@ -1,0 +1,3 @@
+# Balance a pole on a cart.
+name: cartpole
+id: CartPole-v1

@@ -1,0 +1,4 @@
+# Strike a puck so that it stops at a point out of reach.
+defaults: [fetch_push, _self_]
+name: fetch_slide
+id: FetchSlide-v4

@@ -1,0 +1,3 @@
+# Bring the Shadow hand's fingertips to their targets.
+name: hand_reach
+id: HandReach-v3

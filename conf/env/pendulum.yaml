@@ -1,0 +1,3 @@
+# Swing a pendulum up.
+name: pendulum
+id: Pendulum-v1

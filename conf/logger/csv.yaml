@@ -1,0 +1,2 @@
+# metrics.csv and episodes.csv alone; every logger writes those.
+csv: {}

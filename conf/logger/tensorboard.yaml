@@ -1,0 +1,2 @@
+# TensorBoard, under the run's tensorboard/.
+tensorboard: {}

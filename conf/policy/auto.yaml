@@ -1,0 +1,2 @@
+# gnn for graph observations, else mlp.
+name: auto

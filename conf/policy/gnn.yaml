@@ -1,0 +1,7 @@
+# A graph network: layer is message, gatv2, gine, sage, deep_set or {_target_: ...}.
+name: gnn
+layer: message
+depth: 2
+width: 64
+pooling: mean
+context: null # on when the action is the choice of a node

@@ -1,0 +1,3 @@
+from graphher_cli.cli.main import main
+
+main()

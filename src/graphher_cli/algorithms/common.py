@@ -1,0 +1,43 @@
+"""What our on-policy and off-policy algorithms share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from graphher_cli.pipelines import Pipeline, build_pipeline
+from graphher_cli.pipelines.spec import Spec
+
+
+class SteppedEnv:
+    """Stands in for a vector env during one rollout, with another `step`."""
+
+    def __init__(self, env: VecEnv, step: Callable[[np.ndarray], Any]) -> None:
+        self.step, self.num_envs = step, env.num_envs
+
+
+VecEnv.register(SteppedEnv)
+
+
+class PipelineAlgorithm(BaseAlgorithm):
+    """Mixed in before an SB3 algorithm. `learner_pipeline` transforms what it learns from."""
+
+    # Called between rollouts, where the algorithm's state is whole: no step or update is under way.
+    before_rollout: Callable[[], None] | None = None
+
+    def __init__(self, *args: Any, learner_pipeline: Spec | Pipeline | None = None, **kwargs: Any) -> None:
+        self.learner_pipeline = build_pipeline(learner_pipeline, "learner")
+        super().__init__(*args, **kwargs)
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """As SB3's, but images keep their axes: policies must see what the env gives."""
+        if isinstance(env, VecEnv):
+            return env
+        return DummyVecEnv([lambda: Monitor(env) if monitor_wrapper else env])
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "before_rollout"]

@@ -1,0 +1,74 @@
+"""DQN with the tuned update, and with the choice of a node as its action."""
+
+from typing import Any
+
+import numpy as np
+import stable_baselines3 as sb3
+import torch
+from stable_baselines3.common.noise import ActionNoise
+
+from graphher_cli.algorithms.off_policy import Minibatch, TunedOffPolicy, Update
+from graphher_cli.algorithms.optimising import Stepper
+from graphher_cli.policies.gnn import GnnDQNPolicy
+from graphher_cli.policies.mlp import MlpDQNPolicy
+from graphher_cli.spaces.graphs import COUNTS, MASK, NodeChoice
+
+
+class DQN(TunedOffPolicy, sb3.DQN):  # type: ignore[misc]
+    """SB3's DQN. With the extras below left off, it learns the same parameters from the same batches.
+
+    :param bound_targets: clamp Q-targets to the values that the rewards and endings seen so far allow.
+    :param double_q: the online network picks the next action (van Hasselt et al., 2016).
+    """
+
+    policy_aliases = {"MlpPolicy": MlpDQNPolicy, "MultiInputPolicy": MlpDQNPolicy, "GnnPolicy": GnnDQNPolicy}  # noqa: RUF012
+
+    def __init__(self, *args: Any, bound_targets: bool = False, double_q: bool = False, **kwargs: Any) -> None:
+        self.bound_targets, self.double_q = bound_targets, double_q
+        super().__init__(*args, **kwargs)
+
+    def prepare_update(self) -> Update:
+        self._set_learning_rates(self.policy.optimizer)
+        stepper = Stepper(self.policy.optimizer)
+
+        def update(batch: Minibatch, log: bool) -> None:
+            next_values = self.q_net_target(batch.next_inputs)
+            best = (self.q_net(batch.next_inputs) if self.double_q else next_values).argmax(1, keepdim=True)
+            target = self._bounded(torch.addcmul(batch.rewards, batch.discounts, next_values.gather(1, best)))
+            with torch.enable_grad():
+                values = self.q_net(batch.inputs).gather(1, batch.actions.long())
+                loss = torch.nn.functional.smooth_l1_loss(values, target)
+            grads = [g.contiguous() for g in torch.autograd.grad(loss, stepper.parameters, materialize_grads=True)]
+            norm = torch.nn.utils.get_total_norm(grads, foreach=True).item()
+            if norm > self.max_grad_norm:
+                torch._foreach_mul_(grads, self.max_grad_norm / (norm + 1e-6))
+            stepper.step(grads)
+            if log:
+                self.logger.record("train/loss", loss.item())
+
+        return update
+
+    def _random_action(self, observations: Any, env: int) -> int:
+        if not isinstance(self.action_space, NodeChoice):
+            return int(np.random.randint(self.action_space.n))  # type: ignore[attr-defined]
+        n_nodes = observations[COUNTS][env, 0]
+        allowed = np.flatnonzero(observations[MASK][env, :n_nodes]) if MASK in observations else ()
+        return int(np.random.choice(allowed) if len(allowed) else np.random.randint(n_nodes))
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each env explores on its own, and only among the nodes that its mask allows."""
+        at_random = np.random.random(n_envs) < (1 if self.num_timesteps < learning_starts else self.exploration_rate)
+        actions = np.zeros(n_envs, np.int64) if at_random.all() else self._greedy(self.policy.to_batch(self._last_obs))
+        for env in np.flatnonzero(at_random):
+            actions[env] = self._random_action(self._last_obs, env)
+        return actions, actions
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> Any:
+        if not isinstance(self.action_space, NodeChoice):
+            return super().predict(observation, state, episode_start, deterministic)
+        # SB3's random action would ignore the mask and the padding.
+        return self.policy.predict(observation, state, episode_start, deterministic)

@@ -1,0 +1,65 @@
+"""PPO and A2C with pipelines and graphs. Their updates are SB3's own."""
+
+from typing import Any
+
+import numpy as np
+import stable_baselines3 as sb3
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from graphher_cli.algorithms.common import PipelineAlgorithm, SteppedEnv
+from graphher_cli.buffers import GraphRolloutBuffer
+from graphher_cli.pipelines import Call
+from graphher_cli.pipelines.piece import REWARD
+from graphher_cli.policies.gnn_on_policy import GnnActorCriticPolicy
+from graphher_cli.policies.mlp import MlpActorCriticPolicy
+from graphher_cli.spaces.graphs import has_graph
+
+POLICIES: Any = {
+    "MlpPolicy": MlpActorCriticPolicy,
+    "MultiInputPolicy": MlpActorCriticPolicy,
+    "GnnPolicy": GnnActorCriticPolicy,
+}
+
+
+class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
+    """Learner pieces see rewards only: any other change would make the data off-policy."""
+
+    policy: Any
+
+    def _setup_model(self) -> None:
+        if self.rollout_buffer_class is None and has_graph(self.observation_space):
+            self.rollout_buffer_class = GraphRolloutBuffer
+        super()._setup_model()
+        self.learner_pipeline.output_space(spaces.Dict({REWARD: spaces.Box(-np.inf, np.inf, (1,))}))
+
+    def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
+        if self.before_rollout is not None:
+            self.before_rollout()
+
+        def step(actions: np.ndarray) -> Any:
+            observations, rewards, dones, infos = env.step(actions)
+            if len(self.learner_pipeline):
+                batch = {REWARD: torch.tensor(rewards[:, None], dtype=torch.float32)}
+                rewards = self.learner_pipeline.forward(batch, Call(learning=True))[REWARD][:, 0].numpy()
+            return observations, rewards.astype(np.float32), dones, infos
+
+        stepped: Any = SteppedEnv(env, step)
+        return super().collect_rollouts(stepped, *args, **kwargs)
+
+    def train(self) -> None:
+        super().train()  # type: ignore[safe-super]
+        # Statistics change only now, so that the update saw the inputs that the rollout saw.
+        if len(self.policy.pipeline):
+            with torch.no_grad():
+                self.policy.inputs(next(self.rollout_buffer.get(None)).observations, Call(learning=True))
+
+
+class PPO(PipelineOnPolicy, sb3.PPO):  # type: ignore[misc]
+    policy_aliases = POLICIES
+
+
+class A2C(PipelineOnPolicy, sb3.A2C):  # type: ignore[misc]
+    policy_aliases = POLICIES

@@ -1,0 +1,90 @@
+"""Relay hindsight replay, after Luo et al. (arXiv 2208.00843)."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat
+
+from graphher_cli.buffers.hindsight import HindsightReplayBuffer
+from graphher_cli.buffers.replay import ENDING, ENDS_OTHERWISE, Returns
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.goals import HELPER
+from graphher_cli.spaces.codec import Arrays
+from graphher_cli.spaces.features import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION
+from graphher_cli.spaces.graphs import Batch
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class Relay:
+    """The helper task: bring the effector to the object, whose position is the achieved goal."""
+
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
+
+    effector: list[int]  # where the effector's position is in `key`
+    key: str = OBSERVATION
+    share: Share = 0.25  # of each batch
+    radius: PositiveFloat = 0.03  # the helper task's tolerance
+    guide_share: Share = 0.5  # of exploring actions, while the effector is far from the object
+    guide_distance: PositiveFloat = 0.05
+
+
+class RelayReplayBuffer(HindsightReplayBuffer):
+    """Turns some rows into the helper task, which the same networks learn and which guides exploration.
+
+    In those rows the effector is the achieved goal and `helper` is 1. The policy's input pipeline needs
+    the pieces `relative_goal` and `relay_slots`.
+    """
+
+    def __init__(self, *args: Any, relay: Relay, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.relay = relay
+        holder, goal = self._observations.spaces.get(relay.key), self._observations[ACHIEVED_GOAL]
+        size = holder.shape[0] if holder is not None and holder.shape and len(holder.shape) == 1 else 0
+        if goal.shape != (len(relay.effector),) or not all(0 <= index < size for index in relay.effector):
+            raise UsageError(
+                f"relay.effector must list one index into the vector '{relay.key}' for each value of the "
+                f"goal, whose shape is {goal.shape}."
+            )
+
+    def _effector(self, rows: np.ndarray) -> np.ndarray:
+        return self.store.table.records.take(rows)[self.relay.key][:, self.relay.effector]
+
+    def _gather(self, count: int) -> tuple[Arrays, Arrays, Returns]:
+        whole = self.store.draw(count, self._rng, self.priority_share)
+        state, successor, returns = self._relabelled(whole)
+        helper = self._rng.random(count) < self.relay.share
+        draw, steps = whole.where(helper), returns.steps[helper]
+        later = self._effector(self._rng.integers(draw.rows, draw.last) + 1)
+        in_hindsight = self._rng.random((len(steps), 1)) < self.her_ratio
+        goals = np.where(in_hindsight, later, state[ACHIEVED_GOAL][helper])
+
+        worst, best = self.contract.facts.reward_range
+        rewards = np.zeros(len(steps))
+        for ahead in range(self.n_steps):
+            effector = self._effector(draw.rows + np.minimum(ahead + 1, steps))
+            reached = np.linalg.norm(effector - goals, axis=1) <= self.relay.radius
+            rewards += self.gamma**ahead * (ahead < steps) * np.where(reached, best, worst)
+        returns.rewards[helper] = rewards
+        returns.dones[helper] = self.store.table.records.take(draw.rows + steps - 1)[ENDING] == ENDS_OTHERWISE
+        for arrays in (state, successor):
+            arrays[ACHIEVED_GOAL][helper] = arrays[self.relay.key][helper][:, self.relay.effector]
+            arrays[DESIRED_GOAL][helper] = goals
+            arrays[HELPER] = helper[:, None].astype(np.float32)
+        return state, successor, returns
+
+    def exploration_task(self, batch: Batch) -> Batch:
+        effector, target = batch[self.relay.key][:, self.relay.effector], batch[ACHIEVED_GOAL]
+        drawn = torch.from_numpy(self._rng.random((len(target), 1)) < self.relay.guide_share)
+        helper = drawn.to(target.device) & ((effector - target).norm(dim=1, keepdim=True) > self.relay.guide_distance)
+        return Batch(
+            batch
+            | {
+                ACHIEVED_GOAL: torch.where(helper, effector, target),
+                DESIRED_GOAL: torch.where(helper, target, batch[DESIRED_GOAL]),
+                HELPER: helper.float(),
+            }
+        )

@@ -1,0 +1,205 @@
+"""Replay on record storage, for flat and graph observations, with n-step returns."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from graphher_cli.buffers.episodes import Draw, EpisodeStore
+from graphher_cli.buffers.table import join, unpad
+from graphher_cli.errors import UsageError
+from graphher_cli.spaces.codec import Arrays
+from graphher_cli.spaces.features import OBSERVATION, as_dict_space, dict_space
+from graphher_cli.spaces.graphs import COUNTS, Batch, NodeRows, to_tensor
+
+ACTION, REWARD, ENDING = "step.action", "step.reward", "step.ending"
+GOES_ON, ENDS_AT_GOAL, ENDS_OTHERWISE = 0, 1, 2  # a time-out goes on: its value is bootstrapped
+
+
+class Returns(NamedTuple):
+    """For each transition: its summed rewards, whether they end the episode, and the steps they span."""
+
+    rewards: np.ndarray
+    dones: np.ndarray
+    steps: np.ndarray
+
+
+class EpisodeReplayBuffer(ReplayBuffer):
+    """SB3's `ReplayBuffer`, storing each observation once. Steps can be sampled once their episode ends."""
+
+    # A longer episode is stored in parts of this many steps, so that learning need not wait for its end.
+    part_length: int | None = 250
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,  # always so here
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float | None = None,
+    ) -> None:
+        # SB3's own constructor would allocate its arrays.
+        BaseBuffer.__init__(self, buffer_size, observation_space, action_space, device, n_envs)
+        if n_steps < 1 or (n_steps > 1 and gamma is None):
+            raise UsageError("n_steps must be 1, or come with the algorithm's gamma in replay_buffer_kwargs.")
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = n_steps, 1.0 if gamma is None else gamma
+        self._observations = as_dict_space(observation_space)
+        self._keys = list(self._observations)
+        self._space = dict_space(self._observations.spaces | self._step_leaves())
+        self._rng = np.random.default_rng(np.random.randint(2**31))  # SB3 has seeded the global one
+        self.reset()
+
+    def _step_leaves(self) -> dict[str, spaces.Space]:
+        action = self.action_space
+        if not isinstance(action, NodeRows):
+            dtype = np.float32 if isinstance(action, spaces.Box) else np.int64
+            action = spaces.Box(0, 1, (self.action_dim,), dtype)
+        return {ACTION: action, REWARD: spaces.Box(0, 1, ()), ENDING: spaces.Box(0, 2, (), np.uint8)}
+
+    def reset(self) -> None:
+        self.pos, self.full = 0, False
+        self.store = EpisodeStore(self._space, self.buffer_size)
+        # For each env: its unfinished episode's states, each with the step taken from it, and their infos.
+        self._open: dict[int, tuple[list[Arrays], list[dict[str, Any]]]] = {}
+
+    def size(self) -> int:
+        """The number of transitions that can be sampled."""
+        return len(self.store)
+
+    def add(  # type: ignore[override]
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        if not isinstance(obs, dict):
+            obs, next_obs = {OBSERVATION: obs}, {OBSERVATION: next_obs}
+        for env, info in enumerate(infos):
+            state = unpad(self._observations, obs, env)
+            if env in self._open and not _same(state, self._open[env][0][-1]):
+                self._close(env)  # the env was reset, or a step went unreported
+            states, step_infos = self._open.setdefault(env, ([state], []))
+            timed_out = self.handle_timeout_termination and info.get("TimeLimit.truncated", False)
+            taken = np.array(action[env])
+            per_node = isinstance(self.action_space, NodeRows)
+            states[-1] |= {
+                ACTION: taken[: state[COUNTS][0, 0]] if per_node else taken.reshape(1, -1),
+                REWARD: np.array([reward[env]], np.float64),
+                ENDING: np.array([ENDS_OTHERWISE if done[env] and not timed_out else GOES_ON], np.uint8),
+            }
+            states.append(self._next_state(next_obs, env, bool(done[env])))
+            step_infos.append(self._kept_info(info))
+            if self.part_length is None and len(step_infos) > self.buffer_size:
+                raise UsageError(
+                    f"An episode is longer than the whole buffer (buffer_size={self.buffer_size}). "
+                    "Raise algo.buffer_size, or limit episodes with env.max_episode_steps."
+                )
+            if done[env] or (self.part_length and len(step_infos) >= min(self.part_length, self.buffer_size)):
+                self._close(env)
+
+    def _next_state(self, next_obs: Arrays, env: int, done: bool) -> Arrays:
+        return unpad(self._observations, next_obs, env)
+
+    def _kept_info(self, info: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def _close(self, env: int) -> None:
+        states, infos = self._open.pop(env)
+        self._store_episode(join(states), infos)
+        self.pos = len(self.store)
+
+    def _store_episode(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
+        self.store.append(columns, len(infos))
+
+    def truncate_last_trajectory(self) -> None:
+        """Stores every unfinished episode as if it had timed out."""
+        for env in list(self._open):
+            self._close(env)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        if not len(self.store):
+            raise UsageError(
+                "The buffer has nothing to sample before an episode ends. Set learning_starts above "
+                "n_envs × the episode length, or use graphher's algorithms, which wait."
+            )
+        state, successor, returns = self._gather(batch_size)
+        actions = to_tensor(state.pop(ACTION), self.device)
+        rewards = self._normalize_reward(returns.rewards[:, None], env)
+        samples = DictReplayBufferSamples if isinstance(self.observation_space, spaces.Dict) else ReplayBufferSamples
+        return samples(
+            observations=self._tensors(state, env),
+            actions=actions,
+            next_observations=self._tensors(successor, env),
+            dones=to_tensor(returns.dones[:, None].astype(np.float32), self.device),
+            rewards=to_tensor(rewards, self.device),
+            discounts=to_tensor(self.gamma ** returns.steps[:, None], self.device) if self.n_steps > 1 else None,
+        )
+
+    def _tensors(self, arrays: Arrays, env: VecNormalize | None) -> Any:
+        if not isinstance(self.observation_space, spaces.Dict):
+            return to_tensor(np.asarray(self._normalize_obs(arrays[OBSERVATION], env)), self.device)
+        normalised: Any = self._normalize_obs(arrays, env)
+        return Batch({key: to_tensor(values, self.device) for key, values in normalised.items()})
+
+    def _gather(self, count: int) -> tuple[Arrays, Arrays, Returns]:
+        draw = self.store.draw(count, self._rng)
+        returns = self._returns(draw, lambda rows, _: self._stored_outcome(rows))
+        return *self._states(draw, returns), returns
+
+    def _states(self, draw: Draw, returns: Returns) -> tuple[Arrays, Arrays]:
+        take = self.store.table.take
+        return take(draw.rows, [*self._keys, ACTION]), take(draw.rows + returns.steps, self._keys)
+
+    def _stored_outcome(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        records = self.store.table.records.take(rows)
+        return records[REWARD].copy(), records[ENDING] != GOES_ON
+
+    def _returns(self, draw: Draw, outcome: Callable[[np.ndarray, Any], tuple[np.ndarray, np.ndarray]]) -> Returns:
+        """Sums up to `n_steps` rewards. `outcome(rows, which)` judges one step of the drawn rows `which`."""
+        rewards, dones = outcome(draw.rows, slice(None))
+        steps = np.ones(len(rewards), np.int64)
+        for ahead in range(1, self.n_steps):
+            which = np.flatnonzero(~dones & (draw.rows + ahead < draw.last))
+            if not len(which):
+                break
+            later, dones[which] = outcome(draw.rows[which] + ahead, which)
+            rewards[which] += self.gamma**ahead * later
+            steps[which] += 1
+        return Returns(rewards, dones, steps)
+
+    def exploration_task(self, batch: Batch) -> Batch:
+        """The observations that exploring actions are chosen for; a buffer may set other goals in them."""
+        return batch
+
+    def diagnostics(self) -> dict[str, float]:
+        """Figures to log, about what has happened since the last call."""
+        return {}
+
+    def get_state(self) -> dict[str, Any]:
+        """Everything that the buffer holds, as plain data and arrays."""
+        unfinished = [[env, states, infos] for env, (states, infos) in self._open.items()]
+        return {"store": self.store.get_state(), "open": unfinished, "rng": self._rng.bit_generator.state}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.store.set_state(state["store"])
+        self._open = {env: (states, infos) for env, states, infos in state["open"]}
+        self._rng.bit_generator.state = state["rng"]
+        self.pos = len(self.store)
+
+
+def _same(state: Arrays, other: Arrays) -> bool:
+    return all(values.tobytes() == other[key].tobytes() for key, values in state.items())

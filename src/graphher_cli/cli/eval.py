@@ -1,0 +1,45 @@
+"""`graphher eval`."""
+
+import contextlib
+import json
+import os
+import sys
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
+from graphher_cli.errors import RunFailed, UsageError
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.training import evaluation
+from graphher_cli.training.launch import torch_threads
+from graphher_cli.training.saved_run import SavedRun
+from graphher_cli.training.settings import Section, Seed
+
+
+class EvalOptions(Section):
+    episodes: PositiveInt = 100
+    seed: Seed | None = None
+    model: Literal["best", "latest"] = "best"
+
+
+def run(arguments: list[str]) -> None:
+    path, values, flags = parse_run_arguments("eval", arguments, ("--json", "--render"))
+    config = with_env_overrides(RunFolder(path).read_config(), values)
+    options = EvalOptions.checked(values)
+    live = "--render" in flags
+    if live and sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        raise UsageError("--render needs a display, and there is none. Use graphher video.")
+    saved = SavedRun(path, options.model, config)
+    with (
+        torch_threads(saved.settings.threads),
+        contextlib.closing(saved.build_env(**({"render_mode": "human"} if live else {}))) as env,
+    ):
+        try:
+            outcomes = saved.play(env, options.episodes, options.seed)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise RunFailed(f"The evaluation failed: {type(error).__name__}: {error}") from error
+    result = {"step": saved.step, **evaluation.summarise(outcomes)}
+    print(json.dumps(result) if "--json" in flags else f"Policy of step {saved.step:,}: {evaluation.describe(result)}")

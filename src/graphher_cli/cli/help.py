@@ -1,0 +1,67 @@
+"""The text of `--help`."""
+
+from typing import NamedTuple
+
+
+class Help(NamedTuple):
+    usage: str
+    purpose: str
+    details: str
+    examples: tuple[str, ...]
+
+
+COMMANDS = {
+    "train": Help(
+        "[overrides] [-m] [--config-dir DIR] [--config-name NAME] [--cfg job]",
+        "Train one run or, with -m, a sweep.",
+        "env and buffer are enough; algo and policy follow from them. `graphher list` shows each group's\n"
+        "options, and --cfg job prints every key. The same command on the same run_dir continues that run.",
+        (
+            "env=fetch_reach buffer=her",
+            "env=gym env.id=my_module:MyEnv-v0 +env.kwargs.size=8 buffer=her",
+            "env=pendulum buffer=replay algo.gamma=0.98 logger=[tensorboard,wandb]",
+            "-m env=fetch_reach buffer=rollout,graph,her seed=0,1,2",
+        ),
+    ),
+    "resume": Help(
+        "RUN [total_steps=N]",
+        "Continue a run from its last checkpoint.",
+        "Only total_steps, env.max_nodes, env.max_edges, device, logger and checkpoint.* may change.",
+        ("runs/push", "runs/push total_steps=100000"),
+    ),
+    "eval": Help(
+        "RUN [episodes=N] [seed=N] [model=best|latest] [env.kwargs.X=...] [--json] [--render]",
+        "Evaluate a run, also on a changed env.",
+        "Plays 100 episodes with deterministic actions. --render shows them in a window.",
+        ("runs/push", "runs/springs env.kwargs.n_nodes=50 episodes=20 --json"),
+    ),
+    "check": Help(
+        "[overrides]",
+        "Check a config and its env, without training.",
+        "Takes train's arguments, plays a few random episodes and prints what it found.",
+        ("env=gym env.id=my_module:MyEnv-v0 buffer=her",),
+    ),
+    "list": Help("[GROUP...]", "Show each config group's options.", "", ("", "env buffer")),
+    "report": Help(
+        "DIR... [out=DIR] [threshold=0.9]",
+        "Make tables and figures from runs or sweeps.",
+        "Writes report.html, summary.csv, summary.tex and figures into out (by default ./report).",
+        ("runs/", "sweep_a sweep_b out=paper threshold=0.95"),
+    ),
+}
+
+
+def overview() -> str:
+    commands = "\n".join(f"  {name:<12}{entry.purpose}" for name, entry in COMMANDS.items())
+    return (
+        "graphher: goal-conditioned and graph reinforcement learning on Stable-Baselines3\n\n"
+        f"usage: graphher COMMAND [arguments]\n\n{commands}\n\n"
+        "Start with: graphher train env=fetch_reach buffer=her\nFor examples: graphher COMMAND --help"
+    )
+
+
+def command_help(name: str) -> str:
+    entry = COMMANDS[name]
+    examples = "\n".join(f"  graphher {name} {example}".rstrip() for example in entry.examples)
+    parts = (f"usage: graphher {name} {entry.usage}", entry.purpose, entry.details, f"examples:\n{examples}")
+    return "\n\n".join(part for part in parts if part)

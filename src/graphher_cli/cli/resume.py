@@ -1,0 +1,24 @@
+"""`graphher resume`."""
+
+from graphher_cli.cli.compose import Composer
+from graphher_cli.cli.list import GROUPS
+from graphher_cli.cli.run_arguments import parse_run_arguments, set_key
+from graphher_cli.errors import UsageError
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.training.launch import launch, result_line
+from graphher_cli.training.settings import Settings
+
+
+def run(arguments: list[str]) -> None:
+    path, values, _ = parse_run_arguments("resume", arguments)
+    config = RunFolder(path).read_config()
+    if (loggers := values.pop("logger", None)) is not None:
+        names = ",".join(map(str, loggers if isinstance(loggers, list) else [loggers]))
+        chosen = Composer().compose([f"logger=[{names}]"]).logger
+        config["logger"] = {name: config["logger"].get(name) or dict(chosen[name]) for name in chosen}
+    for key, value in values.items():
+        if key in (*GROUPS, "run_dir"):
+            raise UsageError(f"resume cannot change {key}. Move the folder, or start a new run with init_from.")
+        set_key(config, key, value)
+    settings = Settings.checked(config | {"run_dir": path})
+    print(result_line(launch(settings, ["graphher", "resume", *arguments])))

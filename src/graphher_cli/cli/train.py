@@ -1,0 +1,48 @@
+"""`graphher train`."""
+
+from typing import TYPE_CHECKING
+
+import yaml
+from omegaconf import OmegaConf
+
+from graphher_cli.cli.compose import Composer, Request
+from graphher_cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from graphher_cli.runs.folder import RunFolder
+
+
+def train_one(arguments: list[str]) -> "RunFolder":
+    request = Request.parse(arguments)
+    if request.multirun or request.show:
+        raise UsageError("graphher_cli.train trains one run. For -m or --cfg, use the command line.")
+    settings = Composer(request.config_dir, request.config_name).settings(request.overrides)
+    from graphher_cli.training.launch import launch
+
+    return launch(settings, ["graphher", "train", *arguments])
+
+
+def _show(request: Request) -> None:
+    if request.show not in ("job", "hydra", "all"):
+        raise UsageError(f"--cfg takes job, hydra or all, not '{request.show}'.")
+    composer = Composer(request.config_dir, request.config_name)
+    if request.show != "job":
+        print(OmegaConf.to_yaml(OmegaConf.masked_copy(composer.compose(request.overrides), "hydra")), end="")
+    if request.show != "hydra":
+        config = composer.settings(request.overrides).as_config()
+        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None), end="")
+
+
+def run(arguments: list[str]) -> None:
+    request = Request.parse(arguments)
+    if request.show:
+        _show(request)
+    elif request.multirun:
+        from graphher_cli.cli.sweep import run_sweep
+
+        run_sweep(request, arguments)
+    else:
+        folder = train_one(arguments)
+        from graphher_cli.training.launch import result_line
+
+        print(result_line(folder))

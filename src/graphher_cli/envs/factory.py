@@ -1,0 +1,80 @@
+"""Building an env from its id, with errors that say what to change."""
+
+import contextlib
+import importlib
+import io
+import os
+import re
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import find_highest_version, parse_env_id
+
+from graphher_cli.errors import UsageError, suggest
+from graphher_cli.importing import import_user_module
+
+ROBOTICS_IDS = re.compile(r"graphher/Fetch|Fetch|Hand|PointMaze|AntMaze|Adroit|Franka")
+EXTRAS = {"highway_env": "parking"}  # module -> the extra that installs it
+
+
+def _register(env_id: str) -> str:
+    """Imports whatever registers `env_id`, in this process, and returns the id without its module."""
+    importlib.import_module("graphher_cli.envs.tasks")
+    module, _, name = env_id.rpartition(":")
+    if ROBOTICS_IDS.match(name):
+        with contextlib.redirect_stderr(io.StringIO()):  # it prints a notice about other envs
+            importlib.import_module("gymnasium_robotics")
+    if module:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        try:
+            import_user_module(module)
+        except Exception as error:
+            missing = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
+            fix = "Install it, or run from the folder that holds it." if missing else "Correct the module."
+            if missing and module in EXTRAS:
+                fix = f"Install it with: pip install '.[{EXTRAS[module]}]'"
+            raise UsageError(f"Cannot import '{module}' for env.id ({type(error).__name__}: {error}). {fix}") from error
+    return name
+
+
+def _require_known(name: str) -> None:
+    try:
+        namespace, base, version = parse_env_id(name)
+    except gymnasium.error.Error:
+        raise UsageError(f"env.id '{name}' is malformed. Write it as Name-v0 or my_module:Name-v0.") from None
+    newest = find_highest_version(namespace, base)
+    # Fetch before v4 needs mujoco-py, or starts its episodes from a wrong state.
+    usable = name in gymnasium.registry and not (base.startswith("Fetch") and not namespace and version != newest)
+    if usable or (version is None and newest is not None):
+        return
+    if newest is not None:
+        raise UsageError(f"env.id '{name}' is not a current version. Use {name.rpartition('-v')[0]}-v{newest}.")
+    nearest = suggest(name, gymnasium.registry)
+    raise UsageError(
+        f"Unknown env.id '{name}'. {nearest if nearest.startswith('Did') else ''} "
+        "If a module registers it, write env.id=my_module:Name-v0."
+    )
+
+
+def make_env(env_id: str, kwargs: dict[str, Any] | None = None, max_episode_steps: int | None = None) -> gymnasium.Env:
+    name = _register(env_id)
+    _require_known(name)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is out of date")
+            env = gymnasium.make(name, max_episode_steps, disable_env_checker=True, **(kwargs or {}))
+    except UsageError:
+        raise
+    except Exception as error:
+        cause = str(error).partition(" was raised from the environment creator")[0]
+        raise UsageError(
+            f"Cannot build '{name}' ({type(error).__name__}: {cause}). Check env.kwargs and the env's constructor."
+        ) from error
+    # Gymnasium-Robotics' mazes leave the XML that they were built from in the temporary folder.
+    leftover = getattr(env.unwrapped, "tmp_xml_file_path", None)
+    if leftover and Path(leftover).is_relative_to(tempfile.gettempdir()):
+        Path(leftover).unlink(missing_ok=True)
+    return env

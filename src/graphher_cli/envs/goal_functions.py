@@ -1,0 +1,123 @@
+"""Safe access to an env's `compute_reward` and `compute_terminated`."""
+
+import copy
+import types
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv
+
+from graphher_cli.errors import UsageError
+from graphher_cli.spaces.features import ACHIEVED_GOAL, GOAL_KEYS
+from graphher_cli.spaces.graphs import ranges
+
+GoalFunction = Callable[[Any, Any, Any], Any]
+
+
+class Goals(NamedTuple):
+    """A batch of goals. With `counts`, goal i is `counts[i]` consecutive rows, one for each node."""
+
+    values: np.ndarray
+    counts: np.ndarray | None = None
+
+    def take(self, indices: np.ndarray) -> "Goals":
+        if self.counts is None:
+            return Goals(self.values[indices])
+        starts = np.cumsum(self.counts) - self.counts
+        return Goals(self.values[ranges(starts[indices], self.counts[indices])], self.counts[indices])
+
+    def each(self) -> Iterator[np.ndarray]:
+        return iter(self.values if self.counts is None else np.split(self.values, np.cumsum(self.counts)[:-1]))
+
+    def per_row(self, values: np.ndarray) -> np.ndarray:
+        """One value for each goal, repeated for each of its rows."""
+        return values if self.counts is None else np.repeat(values, self.counts)
+
+
+class GoalFunctions(NamedTuple):
+    reward: GoalFunction
+    terminated: GoalFunction | None
+
+
+def require_goal_keys(space: spaces.Space) -> None:
+    keys = list(space.spaces) if isinstance(space, spaces.Dict) else []
+    if missing := [key for key in GOAL_KEYS if key not in keys]:
+        found = f"has the keys {', '.join(keys)}" if keys else f"is a {type(space).__name__}"
+        raise UsageError(
+            f"Hindsight needs a Dict observation with {' and '.join(missing)}, but this one {found}. "
+            "Add them to the env, or use buffer=replay."
+        )
+    achieved, desired = (space[key] for key in GOAL_KEYS)  # type: ignore[index]
+    if achieved.shape != desired.shape:
+        raise UsageError(
+            f"Hindsight swaps one goal for the other, but achieved_goal has shape {achieved.shape} and "
+            f"desired_goal {desired.shape}. Give them one shape, or use buffer=replay."
+        )
+
+
+def goal_functions(env: gymnasium.Env | VecEnv) -> GoalFunctions:
+    """The env's functions, cut loose from its live state wherever that is in this process."""
+    find: Callable[[str], GoalFunction | None]
+    if not isinstance(env, VecEnv):
+        find = partial(_local, env)
+    elif local_envs := getattr(env.unwrapped, "envs", None):
+        find = partial(_local, local_envs[0])
+    else:
+        find = partial(_remote, env)
+    reward = find("compute_reward")
+    if reward is None:
+        raise UsageError(
+            "Hindsight needs the env to have compute_reward(achieved_goal, desired_goal, info). "
+            "Add it, or use buffer=replay."
+        )
+    return GoalFunctions(reward, find("compute_terminated"))
+
+
+def _remote(env: VecEnv, name: str) -> GoalFunction | None:
+    return (lambda *args: env.env_method(name, *args, indices=[0])[0]) if env.has_attr(name) else None
+
+
+def _local(env: gymnasium.Env, name: str) -> GoalFunction | None:
+    if not env.has_wrapper_attr(name):
+        return None
+    function = env.get_wrapper_attr(name)
+    if isinstance(function, types.MethodType):
+        function = types.MethodType(function.__func__, _detached(function.__self__))
+    native = env.unwrapped.observation_space
+    goal_space = native.spaces.get(ACHIEVED_GOAL) if isinstance(native, spaces.Dict) else None
+    if isinstance(goal_space, spaces.Dict | spaces.Tuple):  # stored flat, so rebuilt for the env
+        unflatten = partial(spaces.unflatten, goal_space)
+        return lambda achieved, desired, info: function(unflatten(achieved), unflatten(desired), info)
+    return function  # type: ignore[no-any-return]
+
+
+def _detached(owner: Any) -> Any:
+    """A twin whose attributes, goal and RNG among them, can change without the original's changing."""
+    if not hasattr(owner, "__dict__") or isinstance(owner, type):
+        return owner
+    twin = object.__new__(type(owner))
+    for name, value in vars(owner).items():
+        if isinstance(value, gymnasium.Env) and name == "env":
+            value = _detached(value)
+        elif isinstance(value, np.random.Generator | np.random.RandomState):
+            value = copy.deepcopy(value)
+        elif isinstance(value, np.ndarray | list | dict | set):
+            value = copy.copy(value)
+        twin.__dict__[name] = value
+    # The twin shares the simulator, so its finaliser, if the class has one, must not close that.
+    if hasattr(type(owner), "__del__"):
+        twin.__class__ = _without_finaliser(type(owner))
+    return twin
+
+
+_QUIET_CLASSES: dict[type, type] = {}
+
+
+def _without_finaliser(cls: type) -> type:
+    if cls not in _QUIET_CLASSES:
+        _QUIET_CLASSES[cls] = type(cls.__name__, (cls,), {"__del__": lambda self: None})
+    return _QUIET_CLASSES[cls]

@@ -1,0 +1,136 @@
+"""Between an env's own observations and actions and the ones that algorithms work with."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines import Call, Pipeline, build_pipeline, pipeline_spec
+from graphher_cli.pipelines.piece import ACTION
+from graphher_cli.pipelines.spec import Spec
+from graphher_cli.spaces.codec import LEAF_TYPES, Arrays, ObservationCodec
+from graphher_cli.spaces.graphs import NODES, NodeChoice, NodeRows, Rows, has_graph, row_shape, to_tensor
+from graphher_cli.spaces.serialise import space_from_json, space_to_json
+
+
+class EnvInterface:
+    """Holds the env and action pipelines. Training, `load` and export all go through one of these.
+
+    `action` is "graph" (one action for the whole observation), "per_node", "node" (the choice of one
+    node) or "auto", which is per_node for a Sequence action space and graph otherwise.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        action: str = "auto",
+        max_nodes: int = 1,
+        max_edges: int = 1,
+        env_pipeline: Spec | Pipeline | None = None,
+        action_pipeline: Spec | Pipeline | None = None,
+        env: gymnasium.Env | None = None,
+    ) -> None:
+        self.env_observation_space, self.env_action_space = observation_space, action_space
+        if action == "auto":
+            action = "per_node" if isinstance(action_space, spaces.Sequence) else "graph"
+        self.action = action
+        self.codec = ObservationCodec(observation_space, max_nodes, max_edges, node_mask=action == "node")
+        self.env_pipeline = build_pipeline(env_pipeline, "env")
+        self.action_pipeline = build_pipeline(action_pipeline, "action")
+        if env is not None:
+            self.env_pipeline.bind(env)
+            self.action_pipeline.bind(env)
+        self.observation_space = self.env_pipeline.output_space(self.codec.space)
+        # A piece made the graph, so the env still takes one flat action: the nodes' rows end to end.
+        self._flat_rows = action == "per_node" and not has_graph(self.codec.space)
+        acted = self.action_pipeline.input_space(spaces.Dict({ACTION: self._padded_action_space()}))
+        self.action_pipeline.output_space(acted)
+        self.action_space = acted[ACTION]
+
+    def _padded_action_space(self) -> spaces.Space:
+        space = self.env_action_space
+        if self.action == "graph":
+            if not isinstance(space, LEAF_TYPES):
+                fix = "Set policy.action=per_node." if isinstance(space, spaces.Sequence) else "Use Box or Discrete."
+                raise UsageError(f"The action space {space} is not one action for the whole observation. {fix}")
+            return spaces.Discrete(space.n) if isinstance(space, spaces.Discrete) else space
+        if not has_graph(self.observation_space):
+            raise UsageError(f"policy.action={self.action} needs a graph observation. Use policy.action=graph.")
+        limit = self.observation_space[NODES].shape[0]  # type: ignore[index]
+        if self.action == "node":
+            if not isinstance(space, spaces.Discrete):
+                raise UsageError(f"policy.action=node needs a Discrete action space, not {space}.")
+            return NodeChoice(limit)
+        row = space.feature_space if isinstance(space, spaces.Sequence) else space
+        if isinstance(row, spaces.Discrete) and not self._flat_rows:
+            return NodeRows(0, int(row.n) - 1, (limit,), np.int64)
+        if not isinstance(row, spaces.Box) or (self._flat_rows and row.low.size % limit):
+            raise UsageError(f"policy.action=per_node needs a Box or Discrete action for each node, not {row}.")
+        low, high = (
+            bound.reshape(limit, -1) if self._flat_rows else np.tile(bound.ravel(), (limit, 1))
+            for bound in (row.low.astype(np.float32), row.high.astype(np.float32))
+        )
+        return NodeRows(low, high)
+
+    def observe(self, observations: Sequence[Any], call: Call) -> Arrays:
+        """The env's observations as one packed batch, after the env pipeline."""
+        encoded = [self.codec.encode(observation) for observation in observations]
+        arrays = {
+            key: (np.concatenate if isinstance(leaf, Rows) else np.array)([item[key] for item in encoded])
+            for key, leaf in self.codec.space.items()
+        }
+        for key, leaf in self.codec.space.items():
+            if arrays[key].shape[1:] != row_shape(leaf):
+                raise UsageError(
+                    f"The observation's '{key}' has values of shape {arrays[key].shape[1:]}, but its space "
+                    f"says {row_shape(leaf)}. Make the two agree."
+                )
+        if not len(self.env_pipeline):
+            return arrays
+        given = {key: to_tensor(values) for key, values in arrays.items()}
+        with torch.no_grad():
+            result = self.env_pipeline.forward(given, call)
+        # What no piece touched keeps its precision.
+        return {key: arrays[key] if value is given.get(key) else value.numpy() for key, value in result.items()}
+
+    def to_env(self, action: np.ndarray, exploring: bool = False) -> Any:
+        """One observation's action, without padding, in the env's own form."""
+        space: Any = self.env_action_space
+        per_node = self.action == "per_node"
+        if len(self.action_pipeline):
+            rows = to_tensor(action if per_node else action[None])
+            with torch.no_grad():
+                action = self.action_pipeline.forward({ACTION: rows}, Call(exploring))[ACTION].numpy()
+        if per_node and not self._flat_rows:
+            row = space.feature_space if isinstance(space, spaces.Sequence) else space
+            action = np.asarray(action, row.dtype).reshape(len(action), *row.shape)
+            action = action + row.start if isinstance(row, spaces.Discrete) else action
+            return tuple(action) if isinstance(space, spaces.Sequence) and not space.stack else action
+        if isinstance(space, spaces.Discrete):
+            return int(action.item() + space.start)
+        action = np.array(action, space.dtype).reshape(space.shape)
+        return action + space.start if isinstance(space, spaces.MultiDiscrete) else action
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "observation_space": space_to_json(self.env_observation_space),
+            "action_space": space_to_json(self.env_action_space),
+            "action": self.action,
+            "env_pipeline": pipeline_spec(self.env_pipeline),
+            "action_pipeline": pipeline_spec(self.action_pipeline),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], trust_code: bool) -> Self:
+        return cls(
+            space_from_json(data["observation_space"]),
+            space_from_json(data["action_space"]),
+            data["action"],
+            env_pipeline=build_pipeline(data["env_pipeline"], "env", trust_code),
+            action_pipeline=build_pipeline(data["action_pipeline"], "action", trust_code),
+        )

@@ -1,0 +1,121 @@
+"""Bringing envs back to where they were, without pickling them: a seed per episode, and its actions."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+
+from graphher_cli.envs.outcomes import OUTCOME, Outcome, outcome
+from graphher_cli.spaces.codec import Arrays
+
+TRAINING, EVALUATION, PROBING = range(3)  # streams of seeds that never meet
+
+
+def episode_seed(seed: int, stream: int, env: int, episode: int) -> int:
+    return int(np.random.SeedSequence([seed, stream, env, episode]).generate_state(1)[0])
+
+
+class SeededEpisodes(gymnasium.Wrapper):
+    """Seeds each episode by its number, whatever seed `reset` is given."""
+
+    def __init__(self, env: gymnasium.Env, seed: int, index: int) -> None:
+        super().__init__(env)
+        self._stream, self._episode = (seed, TRAINING, index), 0
+
+    def reset(self, **kwargs: Any) -> Any:  # type: ignore[override]
+        self._episode += 1
+        return self.env.reset(seed=episode_seed(*self._stream, self._episode - 1))
+
+    def replay(self, episode: int, actions: list[np.ndarray]) -> Any:
+        """The observation after these actions in that episode, or None if the episode ends first."""
+        self._episode = episode
+        observation, _ = self.reset()
+        for action in actions:
+            observation, _, terminated, truncated, _ = self.env.step(action)
+            if terminated or truncated:
+                return None
+        return observation
+
+
+class Tape(VecEnvWrapper):
+    """Notes every whole step of a vector env of `SeededEpisodes`, and collects the episodes that end.
+
+    It lives in the training process, so what it holds outlasts a worker's death.
+    """
+
+    def __init__(self, venv: VecEnv) -> None:
+        super().__init__(venv)
+        self.steps = 0
+        self.finished: list[Outcome] = []
+        self._episodes, self._returns = [0] * self.num_envs, [0.0] * self.num_envs
+        self._actions: list[list[np.ndarray]] = [[] for _ in range(self.num_envs)]
+
+    def reset(self) -> Any:
+        self._observations: Any = self.venv.reset()
+        return self._observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        if not np.isfinite(actions).all():
+            raise FloatingPointError("the policy gave a NaN action; try a lower algo.learning_rate")
+        self._pending = actions.copy()
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> Any:
+        observations: Any
+        observations, rewards, dones, infos = self.venv.step_wait()
+        for name, values in (("reward", rewards), *observations.items()):
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                raise FloatingPointError(f"the env gave a NaN or infinite {name}")
+        self.steps += self.num_envs
+        self._observations = observations
+        for env, done in enumerate(dones):
+            self._actions[env].append(self._pending[env])
+            self._returns[env] += float(rewards[env])
+            if done:
+                self._finish(env, infos[env].pop(OUTCOME))
+        return observations, rewards, dones, infos
+
+    def _finish(self, env: int, result: Outcome) -> None:
+        self.finished.append({"step": self.steps, "env": env, **result})
+        self._episodes[env] += 1
+        self._actions[env], self._returns[env] = [], 0.0
+
+    def take_finished(self) -> list[Outcome]:
+        finished, self.finished = self.finished, []
+        return finished
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "steps": self.steps,
+            "episodes": list(self._episodes),
+            "returns": list(self._returns),
+            "actions": [list(actions) for actions in self._actions],
+            "observations": self._observations,
+        }
+
+    def restore(self, state: dict[str, Any], has_success: bool) -> tuple[Arrays, list[int]]:
+        """Gives the observations, and the envs that did not repeat themselves and so start a new episode."""
+        self.steps, self._episodes = state["steps"], state["episodes"]
+        self._returns, self._actions = state["returns"], state["actions"]
+        observations, diverged = [], []
+        for env in range(self.num_envs):
+            found = self._replay(env)
+            if found is None or not all(_same(found[key], saved[env]) for key, saved in state["observations"].items()):
+                diverged.append(env)
+                if self._actions[env]:
+                    unmet = (False, True, False) if has_success else ()
+                    self._finish(env, outcome(len(self._actions[env]), self._returns[env], False, *unmet))
+                found = self._replay(env)
+            observations.append(found)
+        self._observations = {key: np.stack([item[key] for item in observations]) for key in observations[0]}
+        return self._observations, diverged
+
+    def _replay(self, env: int) -> Any:
+        return self.venv.env_method("replay", self._episodes[env], self._actions[env], indices=[env])[0]
+
+
+def _same(found: np.ndarray, saved: np.ndarray) -> bool:
+    """Equal but for the amount of padding, which may have been raised."""
+    shared = slice(min(len(found), len(saved))) if np.ndim(saved) else ()
+    return np.array_equal(np.asarray(found)[shared], np.asarray(saved)[shared])

@@ -1,0 +1,76 @@
+"""Weights & Biases."""
+
+import netrc
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+CONNECT_SECONDS = 30
+
+
+def has_api_key() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    server = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai"))
+    try:
+        return any(host in netrc.netrc(os.environ.get("NETRC")).hosts for host in (server.netloc, server.hostname))
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+class WandbLogger:
+    """Continues the W&B run `run_id`. With no key or no server it logs offline; it never prompts."""
+
+    def __init__(
+        self,
+        folder: Path,
+        run_id: str,
+        config: dict[str, Any],
+        options: dict[str, Any],
+        say: Callable[[str], None],
+    ) -> None:
+        import wandb
+
+        options = {"name": folder.resolve().name} | {k: v for k, v in options.items() if v is not None}
+        mode = options.pop("mode", None) or os.environ.get("WANDB_MODE") or "online"
+        if mode == "online" and not has_api_key():
+            say("W&B has no API key (run `wandb login`).")
+            mode = "offline"
+
+        def start(mode: Any) -> Any:
+            return wandb.init(
+                id=run_id,
+                dir=folder,
+                config=config,
+                mode=mode,
+                resume="allow" if mode == "online" else None,
+                reinit="create_new",
+                settings=wandb.Settings(silent=True, console="off", init_timeout=CONNECT_SECONDS),
+                **options,
+            )
+
+        try:
+            self._run = start(mode)
+        except wandb.Error as error:
+            if mode != "online":
+                raise
+            say(f"W&B could not connect ({error}).")
+            self._run = start(mode := "offline")
+        if mode == "offline":
+            say(f"W&B logs offline. To upload: wandb sync '{folder}'/wandb/offline-run-*")
+        # Steps are a metric, since W&B drops points whose own step goes back, as it does after a kill.
+        self._run.define_metric("*", step_metric="step")
+        # W&B cannot forget, so steps that a resumed run repeats are not sent again.
+        self._marker = folder / "wandb" / "logged_step"
+        self._marker.parent.mkdir(exist_ok=True)
+        self.logged_step = float((self._marker.exists() and self._marker.read_text()) or -1)
+
+    def write(self, row: Mapping[str, float]) -> None:
+        self._run.log(dict(row))
+        self.logged_step = row["step"]
+        self._marker.write_text(str(self.logged_step))
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))

@@ -1,0 +1,126 @@
+"""Input pieces that give a network the geometry of a task in an easier form."""
+
+import torch
+from gymnasium import spaces
+from pydantic import PositiveFloat, PositiveInt
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.piece import ACTION, Call, Piece, Tensors
+from graphher_cli.spaces.features import OBSERVATION, dict_space, features, float_leaf, width
+from graphher_cli.spaces.graphs import Rows
+
+HEADING = "heading"
+
+
+class Frame(Piece):
+    """Turns the plane so that the vector at `heading` in `key` lies along +x.
+
+    `vectors` lists the (x, y) index pairs to turn, for each key and for `action`; `angles` lists indices
+    of angles about the turning axis. The networks act in this frame, and their actions are turned back.
+    The angle is added under the key `heading`, so no information is lost.
+    """
+
+    places = ("input",)
+    turns_actions = True
+
+    def __init__(
+        self,
+        heading: tuple[int, int],
+        vectors: dict[str, list[tuple[int, int]]],
+        angles: dict[str, list[int]] | None = None,
+        key: str = OBSERVATION,
+    ) -> None:
+        super().__init__()
+        self.heading, self.vectors, self.angles, self.key = heading, vectors, angles or {}, key
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self._keys = [key for key in self.vectors | self.angles if key != ACTION]
+        self.require(space, [self.key, *self._keys])
+        self.require_indices(self.key, self.heading, width(space[self.key]))
+        for key in self._keys:
+            if isinstance(space[key], Rows) or len(space[key].shape or ()) != 1:
+                raise UsageError(f"Piece '{self.name}' turns plain vectors only, and '{key}' is none.")
+            indices = [index for pair in self.vectors.get(key, []) for index in pair]
+            self.require_indices(key, [*indices, *self.angles.get(key, [])], width(space[key]))
+        self._maps: dict[tuple[str, torch.device], torch.Tensor] = {}
+        for key in self._keys:
+            self._map(key, width(space[key]), torch.device("cpu"))
+        turned = {key: float_leaf(space[key], (width(space[key]),)) for key in self._keys}
+        return dict_space(space.spaces | turned | {HEADING: spaces.Box(-torch.pi, torch.pi, (1,))})
+
+    def _map(self, key: str, size: int, device: torch.device) -> torch.Tensor:
+        """Rows 0 to size - 1: a quarter turn clockwise. Then which values are vectors, and which angles."""
+        if (key, device) not in self._maps:
+            rows = [[0.0] * size for _ in range(size + 2)]
+            for x, y in self.vectors.get(key, []):
+                self.require_indices(key, (x, y), size)
+                rows[y % size][x], rows[x % size][y], rows[size][x], rows[size][y] = 1, -1, 1, 1
+            for index in self.angles.get(key, []):
+                rows[size + 1][index] = 1
+            self._maps[key, device] = torch.tensor(rows, device=device)
+        return self._maps[key, device]
+
+    def _turn(self, key: str, value: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
+        """`value` as seen from a frame that is turned by `angle`."""
+        rows = self._map(key, value.shape[1], value.device)
+        turned = torch.addcmul(value, value * rows[-2], angle.cos() - 1)
+        turned = torch.addcmul(turned, value @ rows[:-2], angle.sin())
+        return turned - angle * rows[-1] if key in self.angles else turned
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        source, (x, y) = batch[self.key].float(), self.heading
+        angle = call.shared[self.name] = torch.atan2(source[:, y], source[:, x])[:, None]
+        return batch | {key: self._turn(key, batch[key].float(), angle) for key in self._keys} | {HEADING: angle}
+
+    def action_to_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
+        return self._turn(ACTION, action, call.shared[self.name])
+
+    def action_from_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
+        return self._turn(ACTION, action, -call.shared[self.name]).clamp(-1, 1)
+
+
+class DerivedFeatures(Piece):
+    """Adds, under the piece's own name, features of some values of `key` (all by default)."""
+
+    places = ("input", "env")
+    copies = 1  # features for each value
+
+    def __init__(self, key: str, indices: list[int] | None) -> None:
+        super().__init__()
+        self.key, self.indices = key, indices
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.require(space, [self.key])
+        self._leaf = space[self.key]
+        self.require_indices(self.key, self.indices or (), width(self._leaf))
+        count = width(self._leaf) if self.indices is None else len(self.indices)
+        return dict_space(space.spaces | {self.name: float_leaf(self._leaf, (self.copies * count,))})
+
+    def values(self, batch: Tensors) -> torch.Tensor:
+        values = features(self._leaf, batch[self.key])
+        return values if self.indices is None else values[:, self.indices]
+
+
+class Periodic(DerivedFeatures):
+    """The sine and cosine of angles that repeat `folds` times a turn: 4 for a cube's yaw."""
+
+    copies = 2
+
+    def __init__(self, key: str = OBSERVATION, indices: list[int] | None = None, folds: PositiveInt = 1) -> None:
+        super().__init__(key, indices)
+        self.folds = folds
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        angles = self.values(batch) * self.folds
+        return batch | {self.name: torch.cat([angles.sin(), angles.cos()], dim=1)}
+
+
+class CloseUp(DerivedFeatures):
+    """`tanh(value / scale)`, which resolves the small offsets that standardising squeezes together."""
+
+    def __init__(self, scale: PositiveFloat, key: str = OBSERVATION, indices: list[int] | None = None) -> None:
+        super().__init__(key, indices)
+        self.scale = scale
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        return batch | {self.name: torch.tanh(self.values(batch) / self.scale)}

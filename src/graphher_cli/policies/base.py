@@ -1,0 +1,142 @@
+"""What all our policies share: the input pipeline, and acting on packed batches."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines import Call, Pipeline, build_pipeline
+from graphher_cli.pipelines.piece import Tensors
+from graphher_cli.pipelines.spec import Spec
+from graphher_cli.spaces.features import OBSERVATION, as_dict_space
+from graphher_cli.spaces.graphs import COUNTS, NODES, Batch, NodeRows, pack, pad_rows, row_shape, to_tensor
+
+
+class PipelinePolicy(BasePolicy):
+    """Mixed in before an SB3 policy, whose networks are then built on the pipeline's output.
+
+    The pipeline runs once for all of those networks, outside their features extractors.
+    """
+
+    action_low: torch.Tensor
+    action_high: torch.Tensor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        pipeline: Spec | Pipeline | None = None,
+        **kwargs: Any,
+    ) -> None:
+        inputs = build_pipeline(pipeline, "input")
+        self.input_space = inputs.output_space(as_dict_space(observation_space))
+        if kwargs.get("optimizer_class", torch.optim.Adam) is torch.optim.Adam:
+            defaults = {} if kwargs.get("optimizer_kwargs") else self.adam_defaults()
+            kwargs["optimizer_kwargs"] = {"fused": True, **defaults, **(kwargs.get("optimizer_kwargs") or {})}
+        super().__init__(self.network_space(), action_space, lr_schedule, **kwargs)
+        self.pipeline = inputs
+        self.observation_space = observation_space
+        self._leaves = as_dict_space(observation_space)
+        self.per_node = isinstance(action_space, NodeRows)
+        self.continuous = isinstance(action_space, spaces.Box) and not (
+            self.per_node and action_space.dtype.kind != "f"
+        )
+        if isinstance(action_space, spaces.Box):
+            for name, bound in (("action_low", action_space.low), ("action_high", action_space.high)):
+                row = bound[0] if self.per_node else bound
+                self.register_buffer(name, torch.tensor(row, dtype=torch.float32), persistent=False)
+        for piece in inputs.leaves():
+            if piece.turns_actions and (self.per_node or not self.turnable_actions):
+                raise UsageError(
+                    f"Piece '{piece.name}' turns actions, which needs algo=ddpg, td3, sac or tqc and one "
+                    "action for the whole observation. Change those, or remove the piece."
+                )
+
+    turnable_actions = False
+
+    def adam_defaults(self) -> dict[str, Any]:
+        return {}
+
+    @abstractmethod
+    def network_space(self) -> spaces.Box:
+        """The observation space that the SB3 policy is told of."""
+
+    @abstractmethod
+    def network_input(self, batch: Tensors) -> Any:
+        """The pipeline's output in the form that the networks take."""
+
+    @abstractmethod
+    def minibatch_inputs(self, batch: Tensors, size: int) -> list[Any]:
+        """`network_input` of each `size` observations."""
+
+    def network_action(self, inputs: Any, deterministic: bool) -> torch.Tensor:
+        """The networks' action, in [-1, 1] if the policy squashes its output."""
+        return super()._predict(inputs, deterministic)  # type: ignore[safe-super]
+
+    def to_batch(self, observation: Any) -> Batch:
+        """A batch of padded observations, arrays or tensors, packed. A packed one passes through."""
+        if isinstance(observation, Batch):
+            return observation
+        padded = observation if isinstance(observation, Mapping) else {OBSERVATION: observation}
+        device = self.device
+        return pack(
+            self._leaves,
+            {key: to_tensor(v, device) if isinstance(v, np.ndarray) else v for key, v in padded.items()},
+        )
+
+    def inputs(self, observation: Any, call: Call) -> Any:
+        return self.network_input(self.pipeline.forward(self.to_batch(observation), call))
+
+    def scaled_action(self, batch: Batch, deterministic: bool, exploring: bool) -> torch.Tensor:
+        """`network_action`, back in the env's frame of reference."""
+        call = Call(exploring)
+        return self.pipeline.action_from_network(self.network_action(self.inputs(batch, call), deterministic), call)
+
+    def act(self, batch: Batch, deterministic: bool = True) -> torch.Tensor:
+        """Actions within the action space: a row per observation, or per real node."""
+        action = self.scaled_action(batch, deterministic, exploring=not deterministic)
+        return self.into_bounds(action) if self.continuous else action
+
+    def into_bounds(self, action: torch.Tensor) -> torch.Tensor:
+        action = action.reshape(-1, *row_shape(self.action_space))
+        if self.squash_output:
+            return self.action_low + (action + 1) * ((self.action_high - self.action_low) / 2)
+        return torch.clamp(action, self.action_low, self.action_high)
+
+    def pad_action(self, action: torch.Tensor, batch: Batch, limit: int) -> torch.Tensor:
+        return pad_rows(action, batch[COUNTS][:, 0], limit) if self.per_node else action
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> torch.Tensor:
+        return self.scaled_action(self.to_batch(observation), deterministic, exploring=not deterministic)
+
+    def _is_single(self, observation: Mapping[str, Any]) -> bool:
+        key, leaf = next(iter(self._leaves.items()))
+        return np.ndim(observation[key]) == len(leaf.shape or ())
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """SB3's `predict`, for graphs padded to any size."""
+        arrays = observation if isinstance(observation, Mapping) else {OBSERVATION: observation}
+        single = self._is_single(arrays)
+        arrays = {key: np.array([value] if single else value) for key, value in arrays.items()}
+        batch = self.to_batch(arrays)
+        self.set_training_mode(False)
+        with torch.no_grad():
+            action = self.act(batch, deterministic)
+        action = self.pad_action(action, batch, arrays[NODES].shape[1] if self.per_node else 0)
+        return action.cpu().numpy()[0 if single else slice(None)], state
+
+    def save(self, path: str) -> None:
+        raise UsageError("This policy is saved with its algorithm. Use model.save(path).")

@@ -1,0 +1,195 @@
+"""The graph network that every graph policy is made of."""
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from graphher_cli.errors import UsageError, suggest
+from graphher_cli.importing import import_target
+from graphher_cli.pipelines.piece import Tensors
+from graphher_cli.spaces.features import features, width
+from graphher_cli.spaces.graphs import MASK, NODES, EdgeRows, NodeRows, Structure, is_feature
+
+LAYERS = ("message", "gatv2", "gine", "sage", "deep_set")
+Pooling = Literal["mean", "sum", "max"]
+
+
+@dataclass(frozen=True)
+class GraphArchitecture:
+    layer: str = "message"  # one of LAYERS, or the import path of a PyG layer
+    layer_kwargs: dict[str, Any] = field(default_factory=dict)
+    depth: int = 2
+    width: int = 64
+    pooling: Pooling = "mean"
+    context: bool = False  # after each layer, nodes also see the maximum over their whole graph
+    layer_norm: bool = False
+
+
+class GraphInput(NamedTuple):
+    nodes: torch.Tensor  # (nodes, features)
+    edges: torch.Tensor  # (edges, features), perhaps of width 0
+    whole: torch.Tensor  # (graphs, features): goals and other graph-level features, perhaps of width 0
+    structure: Structure
+    mask: torch.Tensor | None  # (nodes,)
+
+
+class GraphReader:
+    """Sorts a space's leaves into node, edge and graph-level features."""
+
+    def __init__(self, space: spaces.Dict) -> None:
+        self.groups: list[dict[str, spaces.Space]] = [{}, {}, {}]
+        for key, leaf in space.items():
+            if is_feature(key, leaf):
+                self.groups[leaf.column if isinstance(leaf, NodeRows | EdgeRows) else 2][key] = leaf
+        self.widths = [sum(map(width, group.values())) for group in self.groups]
+        self.masked = isinstance(space.spaces.get(MASK), NodeRows)
+
+    def read(self, batch: Tensors) -> GraphInput:
+        structure = Structure.of(batch)
+        sizes = (batch[NODES].shape[0], structure.edge_index.shape[1], structure.n_nodes.shape[0])
+        nodes, edges, whole = (
+            torch.cat([features(leaf, batch[key]) for key, leaf in group.items()], dim=1)
+            if group
+            else batch[NODES].new_zeros((size, 0))
+            for group, size in zip(self.groups, sizes, strict=True)
+        )
+        return GraphInput(nodes, edges, whole, structure, batch[MASK] != 0 if self.masked else None)
+
+
+def pool(values: torch.Tensor, structure: Structure, how: str) -> torch.Tensor:
+    """(nodes, width) to (graphs, width); a graph with no nodes gives zeros."""
+    from torch_geometric.utils import scatter
+
+    return scatter(values, structure.graph_of_node, 0, structure.n_nodes.shape[0], how)  # type: ignore[no-any-return]
+
+
+class MessageLayer(nn.Module):
+    """Each node sums messages that an MLP forms from the edge and both of its ends."""
+
+    def __init__(self, in_width: int, out_width: int, edge_width: int) -> None:
+        super().__init__()
+        hidden, message = max(out_width // 2, 1), max(out_width // 4, 1)
+        # One Linear over (source, target, edge), split so that the node parts are computed once per node.
+        self.source, self.target = nn.Linear(in_width, hidden), nn.Linear(in_width, hidden, bias=False)
+        self.edge = nn.Linear(edge_width, hidden, bias=False) if edge_width else None
+        self.message = nn.Linear(hidden, message)
+        self.update = nn.Linear(in_width + message, out_width)
+
+    def forward(self, x: torch.Tensor, edge_index: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        source, target = edge_index[0], edge_index[1]
+        hidden = self.source(x).index_select(0, source) + self.target(x).index_select(0, target)
+        if self.edge is not None:
+            hidden = hidden + self.edge(edges)
+        messages = self.message(hidden.relu())
+        received = x.new_zeros((x.shape[0], messages.shape[1]))
+        received = received.scatter_add(0, target[:, None].expand_as(messages), messages)
+        return self.update(torch.cat([x, received], dim=1))  # type: ignore[no-any-return]
+
+
+class NodeLayer(nn.Linear):
+    """A deep set's layer: it ignores the edges."""
+
+    def forward(self, x: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        return super().forward(x)
+
+
+class PygLayer(nn.Module):
+    """A PyG layer, given edge features if it takes them, beside a linear path from each node to itself."""
+
+    def __init__(self, architecture: GraphArchitecture, in_width: int, edge_width: int) -> None:
+        super().__init__()
+        from torch_geometric import nn as pyg
+
+        name, size, kwargs = architecture.layer, architecture.width, dict(architecture.layer_kwargs)
+        known = {"gatv2": pyg.GATv2Conv, "gine": pyg.GINEConv, "sage": pyg.SAGEConv}
+        if name not in known and "." not in name:
+            raise UsageError(f"Unknown policy.layer '{name}'. {suggest(name, LAYERS)}")
+        layer_class = known.get(name) or import_target(name, pyg.MessagePassing)
+        accepted = inspect.signature(layer_class.__init__).parameters  # type: ignore[misc]
+        self.uses_edges = "edge_dim" in accepted and bool(edge_width or "nn" in accepted)
+        if self.uses_edges:
+            kwargs["edge_dim"] = max(edge_width, 1)
+        if "nn" in accepted:
+            kwargs["nn"] = nn.Sequential(nn.Linear(size, size), nn.ReLU(), nn.Linear(size, size))
+        else:
+            kwargs |= {"in_channels": size, "out_channels": size}
+        if "concat" in accepted:
+            kwargs.setdefault("concat", False)  # heads are averaged, so that the width holds
+        self.embed = nn.Linear(in_width, size)
+        try:
+            self.layer = layer_class(**kwargs)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"Cannot build policy.layer={name}: {error}. Check its arguments.") from error
+
+    def forward(self, x: torch.Tensor, edge_index: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        x = self.embed(x)
+        if not self.uses_edges:
+            return x + self.layer(x, edge_index)  # type: ignore[no-any-return]
+        edges = edges if edges.shape[1] else edges.new_zeros((edges.shape[0], 1))
+        return x + self.layer(x, edge_index, edge_attr=edges)  # type: ignore[no-any-return]
+
+
+class GraphNetwork(nn.Module):
+    """Gives `out_width` numbers for each node or, pooled, for each graph.
+
+    A critic also takes an action, of each node or of the whole graph, and knows the graph's size.
+    """
+
+    def __init__(
+        self,
+        reader: GraphReader,
+        architecture: GraphArchitecture,
+        out_width: int,
+        per_node: bool,
+        action_width: int = 0,
+        per_node_action: bool = False,
+        sees_size: bool = False,
+    ) -> None:
+        super().__init__()
+        self.architecture, self.per_node = architecture, per_node
+        self.per_node_action, self.sees_size = per_node_action, sees_size
+        node_width, edge_width, whole_width = reader.widths
+        size, in_width = architecture.width, node_width + whole_width + action_width
+        self.layers, self.norms, self.contexts = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        for _ in range(architecture.depth):
+            if architecture.layer == "message":
+                self.layers.append(MessageLayer(in_width, size, edge_width))
+            elif architecture.layer == "deep_set":
+                self.layers.append(NodeLayer(in_width, size))
+            else:
+                self.layers.append(PygLayer(architecture, in_width, edge_width))
+            self.norms.append(nn.LayerNorm(size) if architecture.layer_norm else nn.Identity())
+            if architecture.context:
+                self.contexts.append(nn.Linear(size, size))
+            in_width = size
+        self.node = nn.Linear(size, size)
+        if not per_node:
+            pooled_width = size + whole_width + (0 if per_node_action else action_width) + sees_size
+            self.graph = nn.Linear(pooled_width, size)
+        self.output = nn.Linear(size, out_width)
+
+    def forward(self, graph: GraphInput, action: torch.Tensor | None = None) -> torch.Tensor:
+        structure, parts, whole = graph.structure, [graph.nodes], graph.whole
+        if action is not None and self.per_node_action:
+            parts.append(action)
+        elif action is not None:
+            whole = torch.cat([whole, action], dim=1)
+        if whole.shape[1]:
+            parts.append(whole.index_select(0, structure.graph_of_node))
+        x = torch.cat(parts, dim=1) if len(parts) > 1 else graph.nodes
+        for depth, (layer, norm) in enumerate(zip(self.layers, self.norms, strict=True)):
+            update = norm(layer(x, structure.edge_index, graph.edges)).relu()
+            x = x + update if depth else update
+            if self.architecture.context:
+                x = x + self.contexts[depth](pool(x, structure, "max")).index_select(0, structure.graph_of_node)
+        x = self.node(x).relu()
+        if not self.per_node:
+            parts = [pool(x, structure, self.architecture.pooling), whole]
+            if self.sees_size:
+                parts.append(structure.n_nodes[:, None].float().log1p() - 2)
+            x = self.graph(torch.cat(parts, dim=1)).relu()
+        return self.output(x)  # type: ignore[no-any-return]

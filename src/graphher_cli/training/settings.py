@@ -1,0 +1,233 @@
+"""The typed form of a resolved config. Default values live in conf/, not here."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from graphher_cli.errors import UsageError, suggest
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+ON_POLICY = ("ppo", "a2c")
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @classmethod
+    def checked(cls, values: dict[str, Any], prefix: str = "") -> Self:
+        try:
+            return cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            raise _usage_error(cls, error.errors(), prefix) from None
+
+    @classmethod
+    def checked_keys(cls, values: dict[str, Any]) -> None:
+        """Only refuses unknown keys, so it serves for a config that is not complete yet."""
+        try:
+            cls.model_validate(values)
+        except pydantic.ValidationError as error:
+            if unknown := [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]:
+                raise _usage_error(cls, unknown, "") from None
+
+
+class OpenSection(Section):
+    """Other keys go to a constructor, and are checked against its signature."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    def options(self, *leave_out: str) -> dict[str, Any]:
+        """What the config sets; null leaves a choice to the constructor."""
+        values = self.model_dump(exclude={"name", *leave_out})
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class EnvSettings(Section):
+    name: str
+    id: str | None
+    kwargs: dict[str, Any]
+    max_episode_steps: PositiveInt | None
+    success_key: str | None
+    success_threshold: float | None
+    max_nodes: PositiveInt | None
+    max_edges: PositiveInt | None
+    entity_graph: dict[str, Any] | None
+
+
+class BufferSettings(OpenSection):
+    name: Literal["rollout", "graph", "replay", "her"]
+    n_sampled_goal: NonNegativeInt | None = None
+    horizon: PositiveInt | None = None
+    priority_share: Share | None = None
+    priority_cap: PositiveFloat | None = None
+
+
+class AlgoSettings(OpenSection):
+    name: Literal["ppo", "a2c", "ddpg", "td3", "sac", "tqc", "dqn"]
+    learning_rate: PositiveFloat
+    final_learning_rate: NonNegativeFloat | None = None
+    actor_learning_rate: PositiveFloat | None = None
+    gamma: Share
+    gae_lambda: Share | None = None
+    tau: Annotated[float, Field(gt=0, le=1)] | None = None
+    batch_size: PositiveInt | None = None
+    buffer_size: PositiveInt | None = None
+    learning_starts: NonNegativeInt | None = None
+    train_freq: PositiveInt | tuple[PositiveInt, Literal["step", "episode"]] | None = None
+    gradient_steps: Annotated[int, Field(ge=-1)] | None = None
+    n_steps: PositiveInt | None = None
+    n_epochs: PositiveInt | None = None
+    policy_delay: PositiveInt | None = None
+    target_update_interval: PositiveInt | None = None
+    clip_range: PositiveFloat | None = None
+    max_grad_norm: PositiveFloat | None = None
+    ent_coef: NonNegativeFloat | Annotated[str, Field(pattern=r"^auto(_0*\.?0*[1-9][\d.]*)?$")] | None = None
+    target_entropy: float | Literal["auto"] | None = None
+    action_penalty: NonNegativeFloat | None = None
+    exploration_noise: NonNegativeFloat | None = None
+    target_policy_noise: NonNegativeFloat | None = None
+    target_noise_clip: NonNegativeFloat | None = None
+    top_quantiles_to_drop_per_net: NonNegativeInt | None = None
+    random_action_share: Share | None = None
+    exploration_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    exploration_initial_eps: Share | None = None
+    exploration_final_eps: Share | None = None
+
+
+class PolicySettings(OpenSection):
+    name: Literal["mlp", "gnn"]
+    action: Literal["auto", "graph", "per_node", "node"]
+    net_arch: list[PositiveInt] | dict[Literal["pi", "vf", "qf"], list[PositiveInt]] | None = None
+    activation_fn: Literal["ReLU", "Tanh", "ELU", "GELU", "SiLU", "LeakyReLU"] | None = None
+    n_critics: PositiveInt | None = None
+    n_quantiles: PositiveInt | None = None
+    actor_averaging: Share | None = None
+    depth: PositiveInt | None = None
+    width: PositiveInt | None = None
+
+
+class PipelineSettings(Section):
+    env: dict[str, Any] | None
+    input: dict[str, Any] | None
+    learner: dict[str, Any] | None
+    action: dict[str, Any] | None
+
+
+class WandbSettings(Section):
+    project: str = "graphher"
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+    tags: list[str] | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+
+
+class NoSettings(Section):
+    pass
+
+
+class LoggerSettings(Section):
+    csv: NoSettings | None = None
+    tensorboard: NoSettings | None = None
+    wandb: WandbSettings | None = None
+
+
+class EvalSettings(Section):
+    every: PositiveInt | None
+    episodes: NonNegativeInt
+    stop_at: Share | None
+    seed: Seed | None
+    max_steps: PositiveInt
+    video: bool
+
+
+class LogSettings(Section):
+    every: PositiveInt
+    timings: bool
+
+
+class CheckpointSettings(Section):
+    every: PositiveInt | None
+    seconds: PositiveFloat | None
+    keep: Annotated[int, Field(ge=2)]
+
+
+class ObjectiveSettings(Section):
+    metric: Literal["final", "area", "steps_to_threshold"]
+    threshold: float
+
+
+class PassMark(Section):
+    """What the last evaluation of a tuned preset should reach."""
+
+    success_rate: Share | None = None
+    mean_return: float | None = None
+
+
+class Settings(Section):
+    seed: Seed
+    total_steps: PositiveInt
+    n_envs: PositiveInt
+    workers: bool
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+    threads: PositiveInt
+    run_dir: str | None
+    init_from: str | None
+    tuning: str | None
+    pass_mark: PassMark | None
+    objective: ObjectiveSettings
+    eval: EvalSettings
+    log: LogSettings
+    checkpoint: CheckpointSettings
+    env: EnvSettings
+    buffer: BufferSettings
+    algo: AlgoSettings
+    policy: PolicySettings
+    pipeline: PipelineSettings
+    logger: LoggerSettings
+
+    @property
+    def on_policy(self) -> bool:
+        return self.algo.name in ON_POLICY
+
+    @property
+    def evaluation_seed(self) -> int:
+        return self.seed if self.eval.seed is None else self.eval.seed
+
+    def as_config(self) -> dict[str, Any]:
+        """Plain data for `config.yaml`. It leaves the folder's own name out, so that the folder can move."""
+        return self.model_dump(mode="json", exclude_unset=True) | {"run_dir": None}
+
+
+def _path(root: type[Section], problem: Any) -> tuple[str, list[str]]:
+    """The key that a problem is about, without the names of union members, and the keys beside it."""
+    section: Any = root
+    names: list[str] = []
+    beside: list[str] = []
+    for name in problem["loc"]:
+        if section is None:
+            break
+        names.append(str(name))
+        beside = list(section.model_fields)
+        annotation = getattr(section.model_fields.get(name), "annotation", None)
+        options = get_args(annotation) or (annotation,)
+        section = next((o for o in options if type(o) is type(Section) and issubclass(o, Section)), None)
+    return ".".join(names), beside
+
+
+def _usage_error(root: type[Section], problems: list[Any], prefix: str) -> UsageError:
+    lines: dict[str, str] = {}
+    for problem in problems:
+        key, beside = _path(root, problem)
+        lines.setdefault(key, _describe(prefix + key, beside, problem))
+    return UsageError("\n".join(list(lines.values())[:4]))
+
+
+def _describe(key: str, beside: list[str], problem: Any) -> str:
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown key '{key}'. {suggest(key.rpartition('.')[2], beside)}"
+    if problem["type"] == "missing":
+        return f"The config has no '{key}'. Set it."
+    message = "Input should hold keys and values" if problem["type"] == "model_type" else problem["msg"]
+    return f"{key}={problem['input']!r}: {message}."

@@ -1,0 +1,30 @@
+"""Signals that ask a run to save and stop."""
+
+import signal
+import threading
+from typing import Any, Self
+
+# Schedulers warn of pre-emption and time limits with SIGUSR1 or SIGUSR2.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+class StopSignals:
+    """Notes the first such signal, so that the run can stop where its state is whole."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def _note(self, number: int, _: object) -> None:
+        if number == self.received == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self.received = self.received or number
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,71 @@
+"""An algorithm's whole state, and every RNG's, as plain data and arrays."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from stable_baselines3.common.save_util import recursive_getattr
+
+# Those that an algorithm lacks are skipped.
+ATTRIBUTES = (
+    *("num_timesteps", "_n_updates", "_episode_num", "_current_progress_remaining", "_last_episode_starts"),
+    *("_scheduled_updates", "value_bounds", "_n_calls", "exploration_rate"),
+)
+
+
+def get_rng_state() -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": cuda,
+    }
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if torch.cuda.is_initialized():
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+@contextlib.contextmanager
+def rng_kept() -> Iterator[None]:
+    state = get_rng_state()
+    try:
+        yield
+    finally:
+        set_rng_state(state)
+
+
+def get_model_state(model: Any) -> dict[str, Any]:
+    """It shares memory with the model: write or copy it before training goes on."""
+    buffer = getattr(model, "replay_buffer", None)
+    variables = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+    return {
+        "parameters": model.get_parameters(),
+        "variables": {name: value.detach() for name, value in variables.items() if value is not None},
+        "attributes": {name: getattr(model, name) for name in ATTRIBUTES if hasattr(model, name)},
+        "learner_pipeline": model.learner_pipeline.get_state(),
+        "buffer": None if buffer is None else buffer.get_state(),
+        "unlogged": dict(model.logger.name_to_value),
+        "rng": get_rng_state(),
+    }
+
+
+def set_model_state(model: Any, state: dict[str, Any]) -> None:
+    model.set_parameters(state["parameters"], device=model.device)
+    for name, value in state["variables"].items():
+        recursive_getattr(model, name).data.copy_(value)
+    for name, value in state["attributes"].items():
+        setattr(model, name, value)
+    model.learner_pipeline.set_state(state["learner_pipeline"])
+    if state["buffer"] is not None:
+        model.replay_buffer.set_state(state["buffer"])
+    model.logger.name_to_value.update(state["unlogged"])
+    set_rng_state(state["rng"])

@@ -1,0 +1,281 @@
+"""One stretch of training, from a fresh start or a checkpoint to the end or an interruption.
+
+Evaluating, logging and saving all happen between rollouts, where the algorithm's state is whole.
+"""
+
+import contextlib
+import copy
+import signal
+import time
+import traceback
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from graphher_cli.envs.tape import Tape
+from graphher_cli.errors import GraphTooLarge, RunFailed, RunInterrupted, UsageError
+from graphher_cli.loggers.base import Loggers
+from graphher_cli.loggers.tensorboard import TensorBoardLogger
+from graphher_cli.loggers.wandb import WandbLogger
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.runs.journal import Journal
+from graphher_cli.training import evaluation
+from graphher_cli.training.agent import Agent
+from graphher_cli.training.console import Progress, say, warn
+from graphher_cli.training.plan import Plan
+from graphher_cli.training.signals import StopSignals
+from graphher_cli.training.snapshot import get_model_state, rng_kept, set_model_state
+
+SLOW_ROLLOUT_SECONDS = 1.0
+
+
+class _Stop(Exception):
+    """Leaves SB3's loop, or an evaluation."""
+
+
+@dataclass
+class Marks:
+    """How far the run has got. Part of every checkpoint."""
+
+    total_steps: int
+    train_seconds: float = 0.0
+    logged_step: int = 0
+    evaluated_step: int = 0
+    last_eval: dict[str, Any] | None = None
+    best_eval: dict[str, Any] | None = None
+    stopped_early: bool = False
+
+
+def _due(step: int, last: int, every: int | None) -> bool:
+    return every is not None and step // every > last // every
+
+
+class Trainer:
+    def __init__(
+        self, plan: Plan, folder: RunFolder, info: dict[str, Any], envs: Tape, state: dict[str, Any] | None
+    ) -> None:
+        self.plan, self.settings, self.folder, self.info, self.envs = plan, plan.settings, folder, info, envs
+        self.model = plan.build_model(envs)
+        self.model.before_rollout = self._between_rollouts
+        self.model.policy.pipeline.timed = self.model.learner_pipeline.timed = self.settings.log.timings
+        self.journal = Journal(folder.path, plan.has_success, state and state["journal"])
+        self.marks = Marks(self.settings.total_steps)
+        self._best_model: dict[str, Any] | None = None
+        if state is not None:
+            self._restore(state)
+        folder.save_model("best", self._best_model)  # a killed run may have left a later one
+        self._signals = StopSignals()
+        self._saved_step, self._saved_time = self.step, time.monotonic()
+        self._clock: float | None = None  # when training time was last added up
+        self._rollout_start: dict[str, Any] | None = None
+
+    @property
+    def step(self) -> int:
+        return int(self.model.num_timesteps)
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.model._last_obs, diverged = self.envs.restore(state["envs"], self.plan.has_success)
+        set_model_state(self.model, state["model"])
+        if diverged:
+            warn(
+                f"Env {', '.join(map(str, diverged))} did not repeat its steps from the same seed and actions. "
+                "Its episode is closed as truncated, and the run goes on with a new one."
+            )
+            self.model._last_episode_starts[diverged] = True
+        self.marks, self._best_model = Marks(**state["marks"]), state["best_model"]
+        if self.settings.total_steps > self.marks.total_steps:
+            self.marks.stopped_early = False
+        self.marks.total_steps = self.settings.total_steps
+        self.folder.save_model("latest", self.plan.saved_model(self.model))
+        say(f"Continuing from step {self.step:,}.")
+
+    def _open_loggers(self) -> Loggers:
+        chosen, path = self.settings.logger, self.folder.path
+        openers: dict[str, Any] = {}
+        if chosen.tensorboard is not None:
+            openers["TensorBoard"] = partial(TensorBoardLogger, path, self.step)
+        if chosen.wandb is not None:
+            config = self.settings.as_config()
+            openers["W&B"] = partial(WandbLogger, path, self.info["id"], config, chosen.wandb.model_dump(), say)
+        with rng_kept():
+            return Loggers(openers, self.journal.metrics.read() if openers else (), warn)
+
+    def run(self) -> None:
+        self._write_info("running")
+        self.loggers, self._progress = self._open_loggers(), Progress(self.step, self.settings.total_steps)
+        try:
+            with self._signals:
+                self._train()
+        except (RunInterrupted, KeyboardInterrupt):
+            self._write_info("interrupted")
+            raise
+        except GraphTooLarge as error:
+            self._write_info("interrupted", str(error))
+            raise GraphTooLarge(
+                f"{error}\nThe run is saved at step {self.step:,}: resume '{self.folder.path}' with that."
+            ) from error
+        except Exception as error:
+            cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+            with contextlib.suppress(OSError):  # the cause may be a full disk
+                (self.folder.path / "error.log").write_text(traceback.format_exc(), encoding="utf-8")
+                self._log_rest()
+            with contextlib.suppress(OSError):
+                self._write_info("failed", cause)
+            raise RunFailed(
+                f"The run failed at step {self.step:,}: {cause}\nThe traceback is in '{self.folder.path}/error.log'. "
+                f"graphher resume continues from step {self._saved_step:,}."
+            ) from error
+        else:
+            self._write_info("finished")
+        finally:
+            self._progress.close()
+            self.loggers.close(failed=self.info["status"] == "failed")
+
+    def _train(self) -> None:
+        try:
+            with contextlib.suppress(_Stop):
+                remaining = self.settings.total_steps - self.step
+                self.model.learn(remaining, self._after_step, log_interval=None, reset_num_timesteps=False)
+                self._between_rollouts()
+        except GraphTooLarge:  # raised within a step that the tape has not noted, so the state is whole
+            self._log_rest()
+            self._save()
+            raise
+        rollout_start = self._rollout_start
+        if rollout_start is not None:  # stopped within a rollout, which a resumed run will repeat
+            self.envs.take_finished()
+            self.model.num_timesteps = rollout_start["envs"]["steps"]
+        self._log_rest()
+        self._save(rollout_start)
+        if (number := self._signals.received) and not self._complete():
+            raise RunInterrupted(
+                f"{signal.Signals(number).name}: saved at step {self.step:,}. "
+                f"To continue: graphher resume '{self.folder.path}'",
+                number,
+            )
+
+    def _complete(self) -> bool:
+        evaluated = not self.settings.eval.episodes or self.marks.evaluated_step == self.step
+        return self.marks.stopped_early or (self.step >= self.settings.total_steps and evaluated)
+
+    def _after_step(self, *_: object) -> bool:
+        self._progress.update(self.step, self.journal.totals)
+        if self._signals.received and self._rollout_start is not None:
+            raise _Stop
+        return True
+
+    def _add_time(self) -> float:
+        now = time.perf_counter()
+        elapsed, self._clock = now - (self._clock or now), now
+        self.marks.train_seconds += elapsed
+        return elapsed
+
+    def _between_rollouts(self) -> None:
+        settings, marks, step = self.settings, self.marks, self.step
+        elapsed, self._rollout_start = self._add_time(), None
+        self.journal.add_episodes(self.envs.take_finished())
+        ending = step >= settings.total_steps
+        if (
+            settings.eval.episodes
+            and step > marks.evaluated_step
+            and (ending or _due(step, marks.evaluated_step, settings.eval.every))
+        ):
+            self._evaluate()
+        elif _due(step, marks.logged_step, settings.log.every):
+            self._log()
+        if self._complete() or self._signals.received:
+            raise _Stop
+        overdue = settings.checkpoint.seconds and time.monotonic() - self._saved_time >= settings.checkpoint.seconds
+        if step > self._saved_step and (overdue or _due(step, self._saved_step, settings.checkpoint.every)):
+            self._save()
+        if settings.on_policy and not 0 < elapsed < SLOW_ROLLOUT_SECONDS:
+            # A signal should not wait for a long rollout, so the state that it would save is kept now.
+            self._rollout_start = copy.deepcopy(self._live_state())
+
+    def _evaluate(self) -> None:
+        settings, marks = self.settings, self.marks
+        self._require_finite()
+
+        def on_step(_: object) -> None:
+            if self._signals.received:
+                raise _Stop  # a resumed run evaluates again
+
+        self.model.policy.set_training_mode(False)
+        agent = Agent(self.model.policy, self.plan.interface)
+        try:
+            with rng_kept():
+                outcomes = evaluation.play(
+                    agent, self.plan.env, self.plan.rule, settings.eval.episodes,
+                    settings.evaluation_seed, settings.eval.max_steps, on_step,
+                )  # fmt: skip
+        finally:
+            self._clock = time.perf_counter()
+        result = marks.last_eval = {"step": self.step, **evaluation.summarise(outcomes)}
+        marks.evaluated_step = self.step
+        score = "return" if result["success_rate"] is None else "success_rate"
+        if marks.best_eval is None or marks.best_eval[score] is None or result[score] >= marks.best_eval[score]:
+            marks.best_eval, self._best_model = result, self.plan.saved_model(self.model)
+            self.folder.save_model("best", self._best_model)
+        marks.stopped_early = settings.eval.stop_at is not None and result["success_rate"] >= settings.eval.stop_at
+        say(f"step {self.step:,}: {evaluation.describe(result)}")
+        self._log({f"eval/{name}": result[name] for name in ("success_rate", "return", "length")})
+        self._clock = time.perf_counter()
+
+    def _log(self, more: dict[str, Any] | None = None) -> None:
+        recorded = self.model.logger.name_to_value
+        values = {"time/train_seconds": round(self.marks.train_seconds, 3)}
+        values |= {key: float(value) for key, value in recorded.items()} | (more or {})
+        recorded.clear()
+        if not self.settings.on_policy:
+            values |= self.model.replay_buffer.diagnostics()
+        for place, pipeline in (
+            ("input", self.model.policy.pipeline),
+            ("learner", self.model.learner_pipeline),
+        ):
+            values |= {f"time/{place}/{name}": seconds for name, seconds in pipeline.timings.items()}
+            pipeline.timings.clear()
+        self.loggers.write(self.journal.close_interval(self.step, values))
+        self.marks.logged_step = self.step
+        self._write_info("running")
+
+    def _log_rest(self) -> None:
+        """The last, short interval. It is left for the resumed run if that has an evaluation to add to it."""
+        settings, marks = self.settings, self.marks
+        self.journal.add_episodes(self.envs.take_finished())
+        due = self.step >= settings.total_steps or _due(self.step, marks.evaluated_step, settings.eval.every)
+        owes_evaluation = self._signals.received and settings.eval.episodes and due and self.step > marks.evaluated_step
+        if self.step > marks.logged_step and not owes_evaluation:
+            self._log()
+
+    def _require_finite(self) -> None:
+        if not all(torch.isfinite(weights).all() for weights in self.model.policy.parameters()):
+            raise FloatingPointError("the weights have become NaN; try a lower algo.learning_rate")
+
+    def _live_state(self) -> dict[str, Any]:
+        return {"model": get_model_state(self.model), "envs": self.envs.get_state()}
+
+    def _save(self, live_state: dict[str, Any] | None = None) -> None:
+        self._require_finite()
+        state = (live_state or self._live_state()) | {
+            "journal": self.journal.get_state(),
+            "marks": asdict(self.marks),
+            "best_model": self._best_model,
+        }
+        self.folder.save_checkpoint(self.step, state, self.settings.checkpoint.keep)
+        self.folder.save_model("latest", self.plan.saved_model(self.model))
+        self._saved_step, self._saved_time = self.step, time.monotonic()
+
+    def _write_info(self, status: str, error: str | None = None) -> None:
+        marks = self.marks
+        self.info |= {
+            "status": status,
+            "error": error,
+            "steps": self.step,
+            "train_seconds": round(marks.train_seconds, 3),
+            "outcomes": self.journal.totals,
+            "last_eval": marks.last_eval,
+            "best_eval": marks.best_eval,
+        }
+        self.folder.write_info(self.info)

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """No test writes runs into the checkout."""
+    monkeypatch.chdir(tmp_path)
