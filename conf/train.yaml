@@ -46,6 +46,7 @@ env:
   name: null
   id: null
   kwargs: {}
+  per_env_kwargs: [] # more kwargs for the training envs, dealt out in turn
   max_episode_steps: null
   success_key: null
   success_threshold: null

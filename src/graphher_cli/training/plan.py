@@ -37,7 +37,8 @@ def build_env(env: EnvSettings, seed: int, **more_kwargs: Any) -> gymnasium.Env:
 
 
 def _training_env(settings: Settings, interface: EnvInterface, rule: SuccessRule, index: int) -> gymnasium.Env:
-    env = OutcomeRecorder(build_env(settings.env, settings.seed), rule)
+    variants = settings.env.per_env_kwargs or [{}]
+    env = OutcomeRecorder(build_env(settings.env, settings.seed, **variants[index % len(variants)]), rule)
     return SeededEpisodes(AdaptedEnv(env, interface), settings.seed, index)
 
 

@@ -47,6 +47,7 @@ class EnvSettings(Section):
     name: str
     id: str | None
     kwargs: dict[str, Any]
+    per_env_kwargs: list[dict[str, Any]]
     max_episode_steps: PositiveInt | None
     success_key: str | None
     success_threshold: float | None
