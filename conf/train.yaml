@@ -21,7 +21,7 @@ init_from: null
 tuning: null # set by the file under tuned/ that applies
 pass_mark: null
 
-objective: # what a hyperparameter search maximises
+objective: # what a hyperparameter search optimises: final, area or steps_to_threshold
   metric: final
   threshold: 0.9
 

@@ -146,7 +146,7 @@ class Composer:
         with self.errors_explained():
             return self.loader.load_configuration(self.config_name, overrides, mode)
 
-    def _plain(self, config: DictConfig) -> dict[str, Any]:
+    def plain(self, config: DictConfig) -> dict[str, Any]:
         with self.errors_explained():
             job = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
             return OmegaConf.to_container(job, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
@@ -154,13 +154,13 @@ class Composer:
     def settings(self, overrides: list[str]) -> Settings:
         """Builds the env to choose what is left to `auto`, and composes again with those choices."""
         config = self.compose(overrides)
-        choices = self._choose(self._plain(config))
+        choices = self._choose(self.plain(config))
         groups = config.hydra.runtime.choices
         chosen = [f"{group}={name}" for group, name in choices._asdict().items() if groups.get(group) == "auto"]
         if chosen:
             kept = [override for override in overrides if not re.fullmatch(r"(buffer|algo|policy)=auto", override)]
             config = self.compose([*chosen, *kept])
-        return Settings.checked(self._plain(config))
+        return Settings.checked(self.plain(config))
 
     def _choose(self, config: dict[str, Any]) -> "Choices":
         sections = {group: config.get(group) for group in ("env", "buffer", "algo", "policy", "pipeline")}
