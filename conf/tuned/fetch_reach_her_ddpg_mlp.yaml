@@ -1,9 +1,9 @@
 # @package _global_
 # FetchReach in a few hundred steps.
 tuning: fetch_reach_her_ddpg_mlp
-total_steps: 2_000
+total_steps: 1_000
 pass_mark: {success_rate: 0.98}
-eval: {every: 2_000, episodes: 100}
+eval: {episodes: 100}
 log: {every: 200}
 policy:
   net_arch: [64, 64]

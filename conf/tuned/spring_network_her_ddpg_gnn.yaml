@@ -1,8 +1,20 @@
 # @package _global_
 # Spring networks: one round of messages is all that their physics needs.
 tuning: spring_network_her_ddpg_gnn
-total_steps: 5_000
+total_steps: 4_500
 pass_mark: {success_rate: 0.95}
-eval: {every: 2_500, episodes: 100}
+eval: {every: 4_500, episodes: 100}
 policy: {depth: 1, actor_averaging: 0.02}
-algo: {gamma: 0.9, train_freq: 30, gradient_steps: 30, learning_starts: 300}
+algo:
+  learning_rate: 2.0e-3
+  final_learning_rate: 2.0e-4
+  gamma: 0.85
+  train_freq: 30
+  gradient_steps: 30
+  learning_starts: 300
+  action_penalty: 0.02
+  exploration_noise: 0.1
+  random_action_share: 0.1
+pipeline:
+  input:
+    near_goal: {piece: close_up, before: normalise, key: relative_goal, scale: 0.05}

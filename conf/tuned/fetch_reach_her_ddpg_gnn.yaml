@@ -1,0 +1,8 @@
+# @package _global_
+# FetchReach as an entity graph.
+tuning: fetch_reach_her_ddpg_gnn
+total_steps: 1_500
+pass_mark: {success_rate: 0.95}
+eval: {episodes: 100}
+policy: {actor_averaging: 0.02}
+algo: {learning_starts: 200}

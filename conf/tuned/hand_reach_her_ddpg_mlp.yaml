@@ -1,0 +1,10 @@
+# @package _global_
+# HandReach. Fingertips move by centimetres, so small deviations still count.
+tuning: hand_reach_her_ddpg_mlp
+total_steps: 60_000
+eval: {every: 20_000, episodes: 50}
+policy: {actor_averaging: 0.01}
+algo: {gamma: 0.9, gradient_steps: 25}
+pipeline:
+  input:
+    normalise: {min_deviation: 0.001}

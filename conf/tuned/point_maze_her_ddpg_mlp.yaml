@@ -1,0 +1,8 @@
+# @package _global_
+# The U-maze, whether or not episodes end at the goal.
+tuning: point_maze_her_ddpg_mlp
+total_steps: 25_000
+pass_mark: {success_rate: 0.9}
+eval: {every: 12_500, episodes: 30}
+policy: {actor_averaging: 0.01}
+algo: {gamma: 0.98, n_steps: 3, gradient_steps: 25}

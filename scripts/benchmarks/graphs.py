@@ -1,0 +1,124 @@
+"""Learning on graphs: springs, routes, Fetch as entities, and one policy for three walkers."""
+
+import statistics
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from harness import Ours, judge, percentages, policy_of, preset_steps, run_parts, save_curves, table
+
+from graphher_cli.cli.compose import Composer
+from graphher_cli.envs.factory import make_env
+
+SEEDS = range(5)
+SPRINGS = "graphher/SpringNetwork-v0"
+BODIES = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
+
+
+class PaddedSprings(gymnasium.Wrapper):
+    """The control for an MLP: six slots of positions, and the matrix of stiffnesses."""
+
+    SLOTS = 6
+
+    def __init__(self) -> None:
+        super().__init__(make_env(SPRINGS))
+        goal = spaces.Box(-np.inf, np.inf, (self.SLOTS, 2))
+        state = spaces.Box(0, 1, (self.SLOTS, self.SLOTS + 1))
+        self.observation_space = spaces.Dict(observation=state, achieved_goal=goal, desired_goal=goal)
+        self.action_space = spaces.Box(-1, 1, (self.SLOTS, 2))
+
+    def _padded(self, observation: Any) -> dict[str, np.ndarray]:
+        graph, self._n_nodes = observation["observation"], len(observation["achieved_goal"])
+        state = np.zeros((self.SLOTS, self.SLOTS + 1), np.float32)
+        state[tuple(graph.edge_links.T)], state[: self._n_nodes, -1] = graph.edges.ravel(), 1
+        rest = ((0, self.SLOTS - self._n_nodes), (0, 0))
+        return {"observation": state} | {
+            key: np.pad(observation[key], rest) for key in ("achieved_goal", "desired_goal")
+        }
+
+    def reset(self, **kwargs: Any) -> Any:
+        observation, info = self.env.reset(**kwargs)
+        return self._padded(observation), info
+
+    def step(self, action: np.ndarray) -> Any:
+        observation, *rest = self.env.step(action[: self._n_nodes])
+        return self._padded(observation), *rest
+
+    def compute_reward(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        rows = self.env.unwrapped.compute_reward(achieved.reshape(-1, 2), desired.reshape(-1, 2), {})
+        return rows.reshape(achieved.shape[:-1]).sum(-1)
+
+
+gymnasium.register("PaddedSprings-v0", lambda: PaddedSprings(), max_episode_steps=30)
+
+
+def springs() -> None:
+    base, steps = ["env=spring_network", "buffer=her"], preset_steps("env=spring_network")
+    envs, runs, rows = [make_env(SPRINGS, {"n_nodes": size}) for size in ([3, 6], 24, 100)], [], []
+    arms = {"gnn": [], "deep_set": ["policy.layer=deep_set"], "no_her": ["buffer.n_sampled_goal=0"]}
+    for name, overrides in arms.items():
+        seeds = [Ours(f"springs_{name}", seed, envs[0], [*base, *overrides]) for seed in SEEDS]
+        points = [run.at(steps) for run in seeds]
+        larger = [percentages(judge(policy_of(run.folder), env) for run in seeds) for env in envs[1:]]
+        rows.append([name, percentages(points), *larger, f"{statistics.median(p.seconds for p in points):.0f} s"])
+        runs += seeds
+    padded = ["env=gym", "env.id=PaddedSprings-v0", "buffer=her", "algo.gamma=0.9", "algo.batch_size=64"]
+    seeds = [Ours("springs_padded_mlp", seed, make_env("PaddedSprings-v0"), padded) for seed in SEEDS]
+    rows.append(["padded_mlp", percentages(run.at(steps) for run in seeds), "cannot run", "cannot run", ""])
+    table([f"{steps:,} steps", "3–6 nodes", "24 nodes", "100 nodes", "Median training time"], rows)
+    save_curves("spring_network", runs + seeds)
+
+
+def routes() -> None:
+    steps, rows = preset_steps("env=graph_route", "buffer=graph"), []
+    envs = {size: make_env("graphher/GraphRoute-v0", {"n_nodes": list(size)}) for size in ((8, 12), (16, 24))}
+    runs = [Ours("graph_route", seed, envs[8, 12], ["env=graph_route", "buffer=graph"]) for seed in SEEDS]
+    for run in runs:
+        run.at(steps)
+    for size, env in envs.items():
+        played = [judge(policy_of(run.folder), env) for run in runs]
+        arrived = [info for result in played for info in result.last_infos if info["is_success"]]
+        detour = statistics.mean(info["path_length"] / info["shortest_length"] for info in arrived)
+        rows.append([f"{size[0]}–{size[1]} nodes", percentages(played), f"{detour:.3f}×"])
+    table([f"{steps:,} steps on 8–12 nodes", "Arrivals", "Path length against Dijkstra's"], rows)
+    save_curves("graph_route", runs)
+
+
+def fetch() -> None:
+    runs, rows = [], []
+    for task, env_id, count in (("fetch_reach", "FetchReach-v4", 5), ("fetch_push", "FetchPush-v4", 2)):
+        overrides, env = [f"env={task}", "buffer=her", "policy=gnn"], make_env(env_id)
+        seeds, steps = [Ours(f"{task}_gnn", seed, env, overrides) for seed in range(count)], preset_steps(*overrides)
+        rows.append([task, f"{steps:,}", percentages(run.at(steps) for run in seeds)])
+        runs += seeds
+    table(["policy=gnn", "Steps", "Success"], rows)
+    save_curves("fetch_gnn", runs)
+
+
+def walkers() -> None:
+    """Each MLP has the GNN's PPO values and envs of one body, and as many steps as the GNN took in that body."""
+    settings, env = Composer().settings(["env=walkers"]), make_env("graphher/Walkers-v0")
+    shared = Ours("walkers", 0, env, ["env=walkers"])
+    point, rows = shared.at(settings.total_steps, episodes=3), []
+    same = [f"algo.{key}={value}" for key, value in settings.algo.options().items()]
+    same += [
+        f"n_envs={settings.n_envs // len(BODIES)}",
+        f"policy.log_std_init={settings.policy.options()['log_std_init']}",
+    ]
+    same += [f"pipeline.learner.reward_scale.scale={settings.pipeline.learner['reward_scale']['scale']}"]
+    for body in BODIES:
+        alone = make_env(body)
+        alone.action_space.seed(0)
+        single = Ours(f"walkers_mlp_{body}", 0, alone, ["env=gym", f"env.id={body}", "buffer=rollout", *same])
+        mlp = single.at(point.steps // len(BODIES), episodes=10).mean_return
+        gnn = judge(policy_of(shared.folder), env, 10, options={"body": body}).mean_return
+        random = judge(lambda _, space=alone.action_space: space.sample(), alone, 10).mean_return
+        rows.append([body, f"{random:,.0f}", f"{mlp:,.0f}", f"{gnn:,.0f}", f"{gnn / mlp:.0%}"])
+    table(
+        [f"{point.steps:,} steps, {point.cpu_seconds / 60:.0f} CPU minutes", "Random", "MLP", "One GNN", "Share"], rows
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, springs, routes, fetch, walkers)

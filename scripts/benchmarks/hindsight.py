@@ -1,0 +1,68 @@
+"""Hindsight on bit flipping, the U-maze, parking and HandReach."""
+
+import stable_baselines3 as sb3
+from harness import Ours, Peer, percentages, preset_steps, run_parts, save_curves, stock_her, table
+
+from graphher_cli.envs.factory import make_env
+
+SEEDS = range(3)
+
+
+def bit_flip() -> None:
+    env, steps, runs, rows = make_env("graphher/BitFlip-v0"), preset_steps("env=bit_flip"), [], []
+    for name, overrides in (("her", []), ("no_her", ["buffer.n_sampled_goal=0"])):
+        seeds = [Ours(f"bit_flip_{name}", seed, env, ["env=bit_flip", "buffer=her", *overrides]) for seed in SEEDS]
+        rows.append([name, percentages(run.at(steps) for run in seeds)])
+        runs += seeds
+    table(["20 bits, DQN", f"Success at {steps:,} steps"], rows)
+    save_curves("bit_flip", runs)
+
+
+def point_maze() -> None:
+    steps, runs, rows = preset_steps("env=point_maze"), [], []
+    for name, continuing in (("continuing", True), ("ending", False)):
+        env = make_env("PointMaze_UMaze-v3", {"continuing_task": continuing})
+        overrides = ["env=point_maze", "buffer=her", f"env.kwargs.continuing_task={continuing}"]
+        seeds = [Ours(f"point_maze_{name}", seed, env, overrides) for seed in SEEDS]
+        rows.append([name, percentages(run.at(steps) for run in seeds)])
+        runs += seeds
+    table(["U-maze", f"Success at {steps:,} steps"], rows)
+    save_curves("point_maze", runs)
+
+
+def at_equal_time(task: str, env_id: str, stages: int, episodes: int, **peer_arguments: object) -> None:
+    env, steps = make_env(env_id), preset_steps(f"env={task}")
+    ours = Ours(task, 0, env, [f"env={task}", "buffer=her"])
+    peer, rows = Peer(f"{task}_sb3", 0, env, stock_her(sb3.SAC, env_id, **peer_arguments)), []
+    for stage in range(1, stages + 1):
+        mine = ours.at(steps * stage // stages, episodes)
+        theirs = peer.after(mine.cpu_seconds, episodes)
+        rows.append([f"{mine.cpu_seconds:.0f} s", *(f"{p.success:.0%} at {p.steps:,} steps" for p in (mine, theirs))])
+    table([f"{task}, CPU time", "graphher", "SB3 SAC+HER"], rows)
+    save_curves(task, [ours, peer])
+
+
+def parking() -> None:
+    """The peer has the values of SB3's own parking example, and waits for a whole first episode."""
+    networks = {"net_arch": [256, 256, 256]}
+    at_equal_time(
+        "parking",
+        "highway_env:parking-v0",
+        1,
+        50,
+        gamma=0.95,
+        learning_rate=1e-3,
+        learning_starts=501,
+        policy_kwargs=networks,
+    )
+
+
+def hand_reach() -> None:
+    """The peer has RL Zoo's FetchReach values, with SB3's default 2×256 network."""
+    at_equal_time(
+        "hand_reach", "HandReach-v3", 3, 50, normalise=True, gamma=0.95, learning_rate=1e-3, learning_starts=1000
+    )
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, bit_flip, point_maze, parking, hand_reach)
