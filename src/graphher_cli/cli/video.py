@@ -1,0 +1,34 @@
+"""`graphher video`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.training.settings import Section, Seed
+
+
+class VideoOptions(Section):
+    out: str | None = None
+    episodes: PositiveInt = 3
+    seed: Seed | None = None
+    model: Literal["best", "latest"] = "best"
+    fps: Annotated[float, Field(ge=0.1, le=1000)] | None = None
+
+
+def run(arguments: list[str]) -> None:
+    path, values, _ = parse_run_arguments("video", arguments)
+    folder = RunFolder(path)
+    config = with_env_overrides(folder.read_config(), values)
+    options = VideoOptions.checked(values)
+    from graphher_cli.reports.video import write_video
+    from graphher_cli.training.recording import verdict
+    from graphher_cli.training.saved_run import SavedRun
+
+    out = folder.path / "video.mp4" if options.out is None else Path(options.out).expanduser()
+    saved = SavedRun(path, options.model, config)
+    for number, outcome in enumerate(write_video(saved, out, options.episodes, options.seed, options.fps), 1):
+        print(f"episode {number}: {verdict(outcome)[0]}, return {outcome['return']:.2f} in {outcome['length']} steps")
+    print(f"Video of the policy of step {saved.step:,}: {out}")

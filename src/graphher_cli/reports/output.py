@@ -1,0 +1,26 @@
+"""A command's output file, which appears whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from graphher_cli.errors import UsageError
+
+
+@contextlib.contextmanager
+def output_file(out: Path, *suffixes: str) -> Iterator[Path]:
+    """Gives a path to write, which replaces `out` if all goes well. A bad `out` is refused before any work."""
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise UsageError(f"out must name a file that ends in {' or '.join(suffixes)}, not '{out}'.")
+    partial = out.with_name(f".{os.getpid()}{out.suffix}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+    except OSError as error:
+        raise UsageError(f"Cannot write '{out}': {error.strerror}. Choose another file with out=FILE.") from None
+    try:
+        yield partial
+        partial.replace(out)
+    finally:
+        partial.unlink(missing_ok=True)
