@@ -48,6 +48,26 @@ COMMANDS = {
         "Writes report.html, summary.csv, summary.tex and figures into out (by default ./report).",
         ("runs/", "sweep_a sweep_b out=paper threshold=0.95"),
     ),
+    "video": Help(
+        "RUN [out=FILE] [episodes=N] [seed=N] [fps=N] [model=best|latest] [env.kwargs.X=...]",
+        "Record a run's policy as an MP4 or a GIF.",
+        "Plays 3 episodes, shows each one's outcome, and writes out (by default RUN/video.mp4). It needs no\n"
+        "display. To record during training, for TensorBoard and W&B too, train with eval.video=true.",
+        ("runs/push", "runs/springs out=springs.gif episodes=1 env.kwargs.n_nodes=20"),
+    ),
+    "export": Help(
+        "RUN [out=FILE] [model=best|latest]",
+        "Write a run's policy, with its pipelines, as ONNX.",
+        "The file (by default RUN/policy.onnx) takes the env's own observation and gives its deterministic\n"
+        "action. It is compared with predict under onnxruntime first. Needs: pip install '.[export]'",
+        ("runs/push", "runs/springs out=springs.onnx model=latest"),
+    ),
+    "completion": Help(
+        "bash",
+        "Print the script for Tab completion in bash.",
+        'To complete commands, groups, options and keys in this shell: eval "$(graphher completion bash)"',
+        ("bash", "bash >> ~/.bashrc"),
+    ),
 }
 
 
