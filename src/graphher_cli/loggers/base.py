@@ -1,6 +1,8 @@
 """Loggers are views of the run folder: one that fails is dropped, and training goes on."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 
@@ -10,6 +12,25 @@ class Logger(Protocol):
     def write(self, row: Mapping[str, float]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
+
+
+class StepMarker:
+    """The last step that a logger took, kept in a file so that a resumed run knows where to go on."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(exist_ok=True)
+        self._path = directory / "logged_step"
+
+    def read(self) -> float:
+        try:
+            return float(self._path.read_text())
+        except (FileNotFoundError, ValueError):
+            return -1
+
+    def write(self, step: float) -> None:
+        partial = self._path.with_suffix(".partial")  # a kill must not leave the marker empty
+        partial.write_text(str(step))
+        partial.replace(self._path)
 
 
 class Loggers:
@@ -32,7 +53,9 @@ class Loggers:
             self.write(row)
 
     def _drop(self, name: str, error: Exception) -> None:
-        self._loggers.pop(name, None)
+        if (logger := self._loggers.pop(name, None)) is not None:
+            with contextlib.suppress(Exception):  # or a sweep would keep its threads and its W&B run open
+                logger.close(failed=True)
         self._warn(f"The {name} logger failed ({type(error).__name__}: {error}). metrics.csv still has everything.")
 
     def each(self, action: Callable[[Logger], None]) -> None:

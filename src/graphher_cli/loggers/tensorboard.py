@@ -1,24 +1,49 @@
 """TensorBoard."""
 
+import io
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
+from graphher_cli.loggers.base import StepMarker
+from graphher_cli.video_files import evaluation_video, gif_of
+
 
 class TensorBoardLogger:
-    def __init__(self, folder: Path, resumed_step: int) -> None:
+    """`last_row` is the step of the last row that the run's metrics.csv holds."""
+
+    def __init__(self, folder: Path, last_row: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         directory = folder / "tensorboard"
         resumed = directory.exists()
-        self.logged_step: float = resumed_step if resumed else -1
+        self._folder, self._marker = folder, StepMarker(directory)
+        self.logged_step = min(self._marker.read(), last_row)
         # Purging hides what a killed run wrote after its last checkpoint.
-        self._writer = SummaryWriter(str(directory), purge_step=resumed_step + 1 if resumed else None)
+        first_step = int(self.logged_step) + 1
+        self._writer = SummaryWriter(str(directory), purge_step=first_step if resumed else None)
+        if (config := folder / "config.yaml").exists():
+            self._writer.add_text("config", textwrap.indent(config.read_text("utf-8"), "    "), first_step)
 
     def write(self, row: Mapping[str, float]) -> None:
+        step = int(row["step"])
         for key, value in row.items():
             if key != "step":
-                self._writer.add_scalar(key, value, int(row["step"]))
+                self._writer.add_scalar(key, value, step)
+        if (video := evaluation_video(self._folder, step)).exists():
+            self._add_video(video, step)
         self._writer.flush()
+        self._marker.write(step)
+
+    def _add_video(self, video: Path, step: int) -> None:
+        """TensorBoard plays GIFs among its images. The writer's `add_video` would need moviepy to make one."""
+        from PIL import Image
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        gif = gif_of(video)
+        width, height = Image.open(io.BytesIO(gif)).size
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
+        self._writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag="eval/video", image=image)]), step)
 
     def close(self, failed: bool) -> None:
         self._writer.close()

@@ -2,10 +2,14 @@
 
 import netrc
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
+
+from graphher_cli.loggers.base import StepMarker
+from graphher_cli.video_files import evaluation_video
 
 CONNECT_SECONDS = 30
 
@@ -59,18 +63,22 @@ class WandbLogger:
             say(f"W&B could not connect ({error}).")
             self._run = start(mode := "offline")
         if mode == "offline":
-            say(f"W&B logs offline. To upload: wandb sync '{folder}'/wandb/offline-run-*")
-        # Steps are a metric, since W&B drops points whose own step goes back, as it does after a kill.
+            say(f"W&B logs offline. To upload: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*")
         self._run.define_metric("*", step_metric="step")
         # W&B cannot forget, so steps that a resumed run repeats are not sent again.
-        self._marker = folder / "wandb" / "logged_step"
-        self._marker.parent.mkdir(exist_ok=True)
-        self.logged_step = float((self._marker.exists() and self._marker.read_text()) or -1)
+        self._folder, self._marker = folder, StepMarker(folder / "wandb")
+        self.logged_step = self._marker.read()
 
     def write(self, row: Mapping[str, float]) -> None:
-        self._run.log(dict(row))
+        import wandb
+
+        values: dict[str, Any] = dict(row)
+        if (video := evaluation_video(self._folder, row["step"])).exists():
+            values["eval/video"] = wandb.Video(str(video), format="mp4")
+        # Left to itself, each offline stretch would count from 0, and the stretches collide once synced.
+        self._run.log(values, step=int(row["step"]), commit=True)
         self.logged_step = row["step"]
-        self._marker.write_text(str(self.logged_step))
+        self._marker.write(self.logged_step)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
