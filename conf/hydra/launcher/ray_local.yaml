@@ -1,0 +1,11 @@
+# Ray, started on this machine for the length of the sweep.
+defaults:
+  - ray
+  - _self_
+
+ray:
+  init:
+    address: local
+    include_dashboard: false
+  remote:
+    num_cpus: ${threads}
