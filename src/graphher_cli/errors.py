@@ -27,6 +27,12 @@ class RunInterrupted(RuntimeError):
         return str(self.args[0])
 
 
+def brief(error: BaseException) -> str:
+    """An error's type and the start of its message, which may hold a whole tensor."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 300 else text[:300] + '...'}"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = sorted(known)

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,25 @@ def parse_yaml(text: str, path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise UsageError(f"'{path}', line {line}: {error.problem}. Correct the YAML there.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(f"'{path}', line {line}: YAML allows no control characters. Remove it.") from None
     except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
         raise UsageError(f"Cannot read '{path}': {' '.join(str(error).split())}") from None
     if not isinstance(config, DictConfig):
         raise UsageError(f"'{path}', line 1: the file must hold keys and values, not a list.")
     return OmegaConf.to_container(config)  # type: ignore[return-value]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the strings, such as "1e6", that OmegaConf would read back as numbers."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d_.]+[eE][-+]?\d+$"), "-+0123456789.")
+
+
+def dump_yaml(config: dict[str, Any]) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from graphher_cli.cli.config_source import UserConfigSource
+from graphher_cli.cli.config_source import UserConfigSource, require_unshadowed
 from graphher_cli.cli.list import GROUPS
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.training.settings import EnvSettings, Settings
@@ -26,12 +26,7 @@ if TYPE_CHECKING:
     from graphher_cli.training.choices import Choices
 
 PATH_KEYS = ("run_dir", "init_from", "hydra.sweep.dir")
-OPTIONS = {
-    "--config-dir": "config_dir",
-    "-cd": "config_dir",
-    "--config-name": "config_name",
-    "-cn": "config_name",
-}
+OPTIONS = {"--config-dir": "config_dir", "-cd": "config_dir", "--config-name": "config_name", "-cn": "config_name"}
 OPTIONS |= {"--cfg": "show", "-c": "show"}
 GRAPH_PIECES = ("body_graph", "entity_graph")
 
@@ -85,14 +80,22 @@ class Request:
                 request.overrides.append(normalised(word))
             elif word != "--resolve":
                 raise UsageError(f"'{word}' is not an override. Write key=value, as in env=fetch_reach.")
-        if request.config_dir is None and Path(request.config_name).is_file():
-            path = Path(request.config_name)
-            request.config_dir, request.config_name = str(path.parent), path.name
-        if request.config_dir is not None:
-            if not Path(request.config_dir).is_dir():
-                raise UsageError(f"--config-dir '{request.config_dir}' is not a folder.")
-            request.config_dir = str(Path(request.config_dir).resolve())
+        request._locate_config()
+        keys = {override.partition("=")[0].lstrip("+") for override in request.overrides}
+        if "env.id" in keys and not keys & {"env", "experiment"} and request.config_name == "train":
+            request.overrides.insert(0, "env=gym")  # not the default env's tuning and layout
         return request
+
+    def _locate_config(self) -> None:
+        """Without --config-dir, --config-name is a file's path."""
+        if self.config_dir is None and self.config_name != "train":
+            path = Path(self.config_name).expanduser()
+            self.config_dir, self.config_name = str(path.parent), path.name
+        if self.config_dir is not None:
+            folder = Path(self.config_dir).expanduser()
+            if not folder.is_dir():
+                raise UsageError(f"'{folder}' is not a folder. Check --config-dir and --config-name.")
+            self.config_dir = str(folder.resolve())
 
 
 class Composer:
@@ -101,7 +104,7 @@ class Composer:
     def __init__(self, config_dir: str | None = None, config_name: str = "train") -> None:
         setup_globals()
         Plugins.instance().register(UserConfigSource)
-        self.config_name = config_name
+        self.config_dir, self.config_name = config_dir, config_name
         self.search_path: ConfigSearchPath = create_config_search_path("pkg://graphher_cli.conf")
         if config_dir is not None:
             self.search_path.append("command-line", f"user://{config_dir}")
@@ -144,7 +147,11 @@ class Composer:
 
     def compose(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.errors_explained():
-            return self.loader.load_configuration(self.config_name, overrides, mode)
+            config = self.loader.load_configuration(self.config_name, overrides, mode)
+        if self.config_dir is not None:
+            chosen = [f"{group}/{name}" for group, name in config.hydra.runtime.choices.items()]
+            require_unshadowed(Path(self.config_dir), [self.config_name, *chosen])
+        return config
 
     def plain(self, config: DictConfig) -> dict[str, Any]:
         with self.errors_explained():

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
-from graphher_cli.errors import RunFailed, UsageError
+from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training import evaluation
 from graphher_cli.training.launch import torch_threads
@@ -32,6 +32,7 @@ def run(arguments: list[str]) -> None:
         raise UsageError("--render needs a display, and there is none. Use graphher video.")
     saved = SavedRun(path, options.model, config)
     with (
+        contextlib.redirect_stdout(sys.stderr),  # an env that prints must not spoil the JSON
         torch_threads(saved.settings.threads),
         contextlib.closing(saved.build_env(**({"render_mode": "human"} if live else {}))) as env,
     ):
@@ -40,6 +41,6 @@ def run(arguments: list[str]) -> None:
         except UsageError:
             raise
         except Exception as error:
-            raise RunFailed(f"The evaluation failed: {type(error).__name__}: {error}") from error
+            raise RunFailed(f"The evaluation failed: {brief(error)}") from error
     result = {"step": saved.step, **evaluation.summarise(outcomes)}
     print(json.dumps(result) if "--json" in flags else f"Policy of step {saved.step:,}: {evaluation.describe(result)}")

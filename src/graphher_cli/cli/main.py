@@ -1,7 +1,9 @@
 """The dispatcher. It imports a command's module only when that command runs."""
 
 import importlib
+import io
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -28,7 +30,9 @@ def dispatch(arguments: list[str]) -> None:
 def exit_status(arguments: list[str]) -> int:
     try:
         dispatch(arguments)
-    except (UsageError, RunFailed) as error:
+    except BrokenPipeError:  # as after `| head`
+        return 128 + signal.SIGPIPE
+    except (UsageError, RunFailed, OSError) as error:
         if os.environ.get("GRAPHHER_TRACEBACK"):
             raise
         print(f"error: {error}", file=sys.stderr)
@@ -42,4 +46,6 @@ def exit_status(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow locale must not cost a run its closing line
     sys.exit(exit_status(sys.argv[1:]))

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-import yaml
 from omegaconf import OmegaConf
 
 from graphher_cli.cli.compose import Composer, Request
 from graphher_cli.errors import UsageError
+from graphher_cli.yaml_files import dump_yaml
 
 if TYPE_CHECKING:
     from graphher_cli.runs.folder import RunFolder
@@ -29,8 +29,7 @@ def _show(request: Request) -> None:
     if request.show != "job":
         print(OmegaConf.to_yaml(OmegaConf.masked_copy(composer.compose(request.overrides), "hydra")), end="")
     if request.show != "hydra":
-        config = composer.settings(request.overrides).as_config()
-        print(yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None), end="")
+        print(dump_yaml(composer.settings(request.overrides).as_config()), end="")
 
 
 def run(arguments: list[str]) -> None:

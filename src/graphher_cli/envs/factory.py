@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import find_highest_version, parse_env_id
+from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.importing import import_user_module
@@ -54,9 +54,15 @@ def _require_known(name: str) -> None:
         raise UsageError(f"env.id '{name}' is not a current version. Use {name.rpartition('-v')[0]}-v{newest}.")
     nearest = suggest(name, gymnasium.registry)
     raise UsageError(
-        f"Unknown env.id '{name}'. {nearest if nearest.startswith('Did') else ''} "
+        f"Unknown env.id '{name}'. {nearest + ' ' if nearest.startswith('Did') else ''}"
         "If a module registers it, write env.id=my_module:Name-v0."
     )
+
+
+def _newer_id(name: str) -> str | None:
+    namespace, base, version = parse_env_id(name)
+    newest = find_highest_version(namespace, base)
+    return None if version in (None, newest) else get_env_id(namespace, base, newest)
 
 
 def make_env(env_id: str, kwargs: dict[str, Any] | None = None, max_episode_steps: int | None = None) -> gymnasium.Env:
@@ -70,9 +76,9 @@ def make_env(env_id: str, kwargs: dict[str, Any] | None = None, max_episode_step
         raise
     except Exception as error:
         cause = str(error).partition(" was raised from the environment creator")[0]
-        raise UsageError(
-            f"Cannot build '{name}' ({type(error).__name__}: {cause}). Check env.kwargs and the env's constructor."
-        ) from error
+        newer = _newer_id(name)
+        fix = f"If this version is too old, use {newer}." if newer else "Check env.kwargs and the env's constructor."
+        raise UsageError(f"Cannot build '{name}' ({type(error).__name__}: {cause}). {fix}") from error
     # Gymnasium-Robotics' mazes leave the XML that they were built from in the temporary folder.
     leftover = getattr(env.unwrapped, "tmp_xml_file_path", None)
     if leftover and Path(leftover).is_relative_to(tempfile.gettempdir()):

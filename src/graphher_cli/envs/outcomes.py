@@ -58,15 +58,12 @@ class OutcomeRecorder(gymnasium.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._length += 1
         self._return += np.asarray(reward, float).item()
-        self._ever = self._ever or bool(self.rule.flag(info))
+        self._ever = self._ever or (self.rule.threshold is None and bool(self.rule.flag(info)))
         if terminated or truncated:
             success = self.rule.judge(info, self._return)
             failed = bool(info["failed"]) if "failed" in info else None if success is None else not success
             ever = None if success is None else self._ever or success
-            info = {
-                **info,
-                OUTCOME: outcome(self._length, self._return, bool(terminated), success, failed, ever),
-            }
+            info = {**info, OUTCOME: outcome(self._length, self._return, bool(terminated), success, failed, ever)}
         return observation, reward, terminated, truncated, info
 
 

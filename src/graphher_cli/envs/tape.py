@@ -7,6 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from graphher_cli.envs.outcomes import OUTCOME, Outcome, outcome
+from graphher_cli.errors import GraphTooLarge
 from graphher_cli.spaces.codec import Arrays
 
 TRAINING, EVALUATION, PROBING = range(3)  # streams of seeds that never meet
@@ -28,11 +29,16 @@ class SeededEpisodes(gymnasium.Wrapper):
         return self.env.reset(seed=episode_seed(*self._stream, self._episode - 1))
 
     def replay(self, episode: int, actions: list[np.ndarray]) -> Any:
-        """The observation after these actions in that episode, or None if the episode ends first."""
+        """The observation after these actions in that episode, or None if it ends or refuses one first."""
         self._episode = episode
         observation, _ = self.reset()
         for action in actions:
-            observation, _, terminated, truncated, _ = self.env.step(action)
+            try:
+                observation, _, terminated, truncated, _ = self.env.step(action)
+            except GraphTooLarge:
+                raise
+            except Exception:  # in another state, an action that was valid may not be
+                return None
             if terminated or truncated:
                 return None
         return observation
@@ -64,9 +70,9 @@ class Tape(VecEnvWrapper):
     def step_wait(self) -> Any:
         observations: Any
         observations, rewards, dones, infos = self.venv.step_wait()
-        for name, values in (("reward", rewards), *observations.items()):
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                raise FloatingPointError(f"the env gave a NaN or infinite {name}")
+        _require_finite({"reward": rewards, **observations})
+        for env in dones.nonzero()[0]:
+            _require_finite(infos[env]["terminal_observation"])
         self.steps += self.num_envs
         self._observations = observations
         for env, done in enumerate(dones):
@@ -90,14 +96,14 @@ class Tape(VecEnvWrapper):
             "steps": self.steps,
             "episodes": list(self._episodes),
             "returns": list(self._returns),
-            "actions": [list(actions) for actions in self._actions],
+            "actions": [_stacked(actions) for actions in self._actions],
             "observations": self._observations,
         }
 
     def restore(self, state: dict[str, Any], has_success: bool) -> tuple[Arrays, list[int]]:
         """Gives the observations, and the envs that did not repeat themselves and so start a new episode."""
         self.steps, self._episodes = state["steps"], state["episodes"]
-        self._returns, self._actions = state["returns"], state["actions"]
+        self._returns, self._actions = state["returns"], [list(actions) for actions in state["actions"]]
         observations, diverged = [], []
         for env in range(self.num_envs):
             found = self._replay(env)
@@ -113,6 +119,17 @@ class Tape(VecEnvWrapper):
 
     def _replay(self, env: int) -> Any:
         return self.venv.env_method("replay", self._episodes[env], self._actions[env], indices=[env])[0]
+
+
+def _require_finite(arrays: Arrays) -> None:
+    for name, values in arrays.items():
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise FloatingPointError(f"the env gave a NaN or infinite {name}")
+
+
+def _stacked(actions: list[np.ndarray]) -> Any:
+    """One array saves much faster than many, but padding that was raised mid-episode leaves two shapes."""
+    return np.array(actions) if actions and actions[0].shape == actions[-1].shape else list(actions)
 
 
 def _same(found: np.ndarray, saved: np.ndarray) -> bool:

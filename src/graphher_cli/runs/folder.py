@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
 from graphher_cli.errors import UsageError
 from graphher_cli.runs import FORMAT_VERSION
-from graphher_cli.runs.tree import DAMAGE, load_tree, replacing, save_tree
-from graphher_cli.yaml_files import read_yaml
+from graphher_cli.runs.tree import Damaged, load_tree, replacing, save_tree
+from graphher_cli.yaml_files import dump_yaml, read_yaml
 
 MODELS = ("best", "latest")
 
 
 class RunFolder:
-    """No file in it names an absolute path, so it can be moved."""
+    """Nothing in it depends on where it is, so it can be moved."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -38,6 +37,8 @@ class RunFolder:
         try:
             info: dict[str, Any] = json.loads(self.info_path.read_bytes())
             version = int(info["format_version"])
+            if version <= FORMAT_VERSION and (missing := {"status", "steps"} - set(info)):
+                raise ValueError(f"it has no {min(missing)}")
         except (ValueError, KeyError, TypeError) as error:
             raise UsageError(f"'{self.info_path}' is damaged ({error}). Restore it from a copy.") from None
         if version > FORMAT_VERSION:
@@ -62,7 +63,7 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         with replacing(self.config_path) as file:
-            file.write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None).encode())
+            file.write(dump_yaml(config).encode())
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -104,19 +105,25 @@ class RunFolder:
             raise UsageError(f"'{self.path}' has no saved model yet. Continue it with graphher resume.")
         try:
             return load_tree(path)  # type: ignore[no-any-return]
-        except DAMAGE as error:
+        except Damaged as error:
             raise UsageError(
                 f"'{path}' is damaged ({error}). graphher resume writes it again from the checkpoint."
             ) from None
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        return sorted(self._checkpoints.glob("step-*.npz"), reverse=True)
+        return sorted(self._checkpoints.glob(f"step-{'[0-9]' * 12}.npz"), reverse=True)
+
+    def checkpoint_step(self) -> int:
+        """The step that the run would go on from."""
+        return next((int(path.stem.removeprefix("step-")) for path in self.checkpoints()), 0)
 
     def save_checkpoint(self, step: int, state: dict[str, Any], keep: int) -> None:
         self._checkpoints.mkdir(exist_ok=True)
+        for torn in self._checkpoints.glob(".*.partial"):
+            torn.unlink()
         save_tree(self._checkpoints / f"step-{step:012d}.npz", state)
-        for stale in [*self.checkpoints()[keep:], *self._checkpoints.glob(".*.partial")]:
+        for stale in self.checkpoints()[keep:]:
             stale.unlink()
 
     def load_checkpoint(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
@@ -125,16 +132,17 @@ class RunFolder:
         for path in self.checkpoints():
             try:
                 state: dict[str, Any] = load_tree(path)
-            except DAMAGE as error:
+            except Damaged as error:
                 warn(f"Checkpoint {path.name} is damaged ({error}); trying the one before.")
                 damaged.append(path)
                 continue
             for newer in damaged:
                 newer.replace(newer.with_suffix(".damaged"))
             return state
-        if damaged:
+        # The latest model is written after a checkpoint. Starting over would wipe it, and the logs.
+        if damaged or self._model_path("latest").exists():
             raise UsageError(
-                f"Every checkpoint in '{self._checkpoints}' is damaged. Delete them to start this run again, "
-                "or start another from its weights with init_from."
+                f"Every checkpoint in '{self._checkpoints}' is {'damaged' if damaged else 'gone'}, so the run cannot "
+                "go on. Restore one from a copy, or start another run from its weights with init_from."
             )
         return None

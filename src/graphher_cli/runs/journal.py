@@ -31,7 +31,7 @@ class CsvFile:
     def read(self) -> list[Row]:
         if not self.path.exists():
             return []
-        with self.path.open(newline="", encoding="utf-8") as file:
+        with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
             return [{key: cell for key, cell in row.items() if key and cell} for row in csv.DictReader(file)]
 
     def _text(self, rows: list[Row], header: bool) -> bytes:

@@ -12,8 +12,13 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from graphher_cli.errors import brief
+
 INLINE_BYTES = 1024  # smaller arrays go into the JSON: a zip member for each would be slow
-DAMAGE = (zipfile.BadZipFile, ValueError, KeyError, EOFError, OSError, NotImplementedError, RuntimeError)
+
+
+class Damaged(Exception):
+    """A file cannot be read, or is not what was written."""
 
 
 @contextlib.contextmanager
@@ -41,14 +46,25 @@ def save_tree(path: Path, tree: Any) -> None:
 
 
 def load_tree(path: Path) -> Any:
-    """Raises one of `DAMAGE` if any byte is off: every member has a checksum."""
+    """Raises `Damaged` if any byte of the data is off: every member has a checksum."""
+    try:
+        return _read(path)
+    except MemoryError:
+        raise
+    except Exception as error:  # what the zip and array readers raise on bad bytes is not a closed set
+        raise Damaged(brief(error)) from error
+
+
+def _read(path: Path) -> Any:
     with zipfile.ZipFile(path) as archive:
 
         def decode(node: dict[str, Any]) -> Any:
             match node:
                 case {"$file": number}:
                     with archive.open(f"{number}.npy") as member:
-                        return np.lib.format.read_array(member, allow_pickle=False)
+                        array = np.lib.format.read_array(member, allow_pickle=False)
+                        member.read()  # the checksum is compared only at the member's end
+                    return array
                 case {"$bytes": data, "dtype": dtype, "shape": shape}:
                     return np.frombuffer(base64.b64decode(data), dtype).reshape(shape).copy()
                 case {"$scalar": array}:

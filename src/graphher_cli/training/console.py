@@ -11,7 +11,8 @@ from graphher_cli.runs.journal import OUTCOMES
 from graphher_cli.spaces.graphs import NodeChoice, Rows, has_graph, is_feature, row_shape
 from graphher_cli.training.plan import Plan
 
-PLAIN_LINE_SECONDS = 10
+PLAIN_LINE_SECONDS, BAR_SECONDS = 10.0, 0.1
+SHORT_OUTCOMES = ("succ", "fail", "trunc", "term")  # the full names overflow a bar of under 110 columns
 
 
 def say(text: str) -> None:
@@ -54,8 +55,9 @@ def summary(plan: Plan, **more: object) -> str:
         )
         unseen = not (facts.went_on_at_goal or facts.ended_at_goal)
         lines["ends at goal"] = "yes" if plan.contract.ends_on_success else "not seen yet" if unseen else "no"
+    algo, policy = settings.algo.name.upper(), settings.policy.name
     lines |= {
-        "algorithm": f"{settings.algo.name.upper()}, policy={settings.policy.name}, on {plan.device}, seed {settings.seed}",
+        "algorithm": f"{algo}, policy={policy}, on {plan.device}, seed {settings.seed}",
         "input": " > ".join(plan.input_pipeline.names) or "as it is",
         "tuning": settings.tuning or "none",
         "buffer": f"{settings.buffer.name}, {plan.buffer_bytes / 1e6:,.1f} MB when full",
@@ -72,16 +74,19 @@ class Progress:
         self._bar = None
         if sys.stderr.isatty():
             self._bar = tqdm(
-                total=total, initial=step, unit=" steps", dynamic_ncols=True, leave=False, smoothing=0.05,
+                total=total, initial=step, unit=" steps", unit_scale=True, dynamic_ncols=True, leave=False,
+                smoothing=0.05, mininterval=0, miniters=1,
                 bar_format="{percentage:3.0f}%|{bar}| {n_fmt} {rate_noinv_fmt} ETA {remaining}{postfix}",
             )  # fmt: skip
 
     def update(self, step: int, totals: dict[str, Any]) -> None:
         now = time.monotonic()
-        if now - self._shown < (PLAIN_LINE_SECONDS if self._bar is None else 0.1):
+        if now - self._shown < (PLAIN_LINE_SECONDS if self._bar is None else BAR_SECONDS):
             return
         self._shown = now
-        counts = " ".join(f"{name} {'-' if totals[name] is None else totals[name]}" for name in OUTCOMES)
+        labels = SHORT_OUTCOMES if self._bar is not None and (self._bar.ncols or 0) < 110 else OUTCOMES
+        values = ("-" if totals[name] is None else totals[name] for name in OUTCOMES)
+        counts = " ".join(f"{label} {value}" for label, value in zip(labels, values, strict=True))
         if self._bar is not None:
             self._bar.set_postfix_str(counts, refresh=False)
             self._bar.update(min(step, self._total) - self._bar.n)

@@ -19,25 +19,11 @@ from graphher_cli.training.settings import Settings
 
 # Arguments that come from other parts of the config, or that YAML cannot express.
 WIRED = {
-    *(
-        "policy",
-        "env",
-        "seed",
-        "device",
-        "verbose",
-        "tensorboard_log",
-        "stats_window_size",
-        "_init_setup_model",
-    ),
+    *("policy", "env", "seed", "device", "verbose", "tensorboard_log", "stats_window_size", "_init_setup_model"),
     *("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class"),
     *("rollout_buffer_kwargs", "learner_pipeline", "action_noise", "optimize_memory_usage"),
     *("observation_space", "action_space", "lr_schedule", "pipeline", "optimizer_class", "squash_output"),
-    *(
-        "features_extractor_class",
-        "features_extractor_kwargs",
-        "share_features_extractor",
-        "normalize_images",
-    ),
+    *("features_extractor_class", "features_extractor_kwargs", "share_features_extractor", "normalize_images"),
 }
 SET_BY_ALGORITHM = {"buffer_size", "n_envs", "n_steps", "gamma", "use_sde", "success_key"}
 # Below this many multiply-adds in one pass over a batch, launching GPU kernels is taken to cost more

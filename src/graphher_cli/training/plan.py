@@ -17,7 +17,7 @@ from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, OutcomeRecorder, SuccessRule
 from graphher_cli.envs.tape import SeededEpisodes, Tape
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
-from graphher_cli.errors import UsageError, suggest
+from graphher_cli.errors import UsageError, brief, suggest
 from graphher_cli.pipelines import EntityGraph, Normalise, Pipeline, RelaySlots, build_pipeline, pipeline_spec
 from graphher_cli.runs import FORMAT_VERSION
 from graphher_cli.runs.folder import RunFolder
@@ -53,9 +53,13 @@ class Plan:
         self.env = build_env(settings.env, settings.seed)  # for the checks, then for evaluation
         try:
             self._check(resuming)
-        except BaseException:
+        except BaseException as error:
             self.env.close()
-            raise
+            if isinstance(error, UsageError) or not isinstance(error, Exception):
+                raise
+            raise UsageError(
+                f"This config cannot be built on this env ({brief(error)}). Set GRAPHHER_TRACEBACK=1 to see where."
+            ) from error
 
     def __enter__(self) -> Self:
         return self

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
+from gymnasium.spaces import flatdim
 
 from graphher_cli.envs.outcomes import Outcome, SuccessRule
 from graphher_cli.errors import UsageError
@@ -40,6 +41,10 @@ class SavedRun:
                     f"The policy was trained with '{key}' of shape {row_shape(leaf)}, which this env does not "
                     "give. Only the size of a graph may change; undo the override."
                 )
+        actions, trained_actions = env.action_space, trained.env_action_space
+        if trained.action == "graph" and flatdim(actions) != flatdim(trained_actions):
+            env.close()
+            raise UsageError(f"The policy gives actions in {trained_actions}, not {actions}. Undo the override.")
         return env
 
     def play(

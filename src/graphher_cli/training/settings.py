@@ -198,7 +198,7 @@ class Settings(Section):
 
     def as_config(self) -> dict[str, Any]:
         """Plain data for `config.yaml`. It leaves the folder's own name out, so that the folder can move."""
-        return self.model_dump(mode="json", exclude_unset=True) | {"run_dir": None}
+        return self.model_dump(exclude_unset=True) | {"run_dir": None}
 
 
 def _path(root: type[Section], problem: Any) -> tuple[str, list[str]]:

@@ -7,7 +7,6 @@ import contextlib
 import copy
 import signal
 import time
-import traceback
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from graphher_cli.envs.tape import Tape
-from graphher_cli.errors import GraphTooLarge, RunFailed, RunInterrupted, UsageError
+from graphher_cli.errors import GraphTooLarge, RunInterrupted
 from graphher_cli.loggers.base import Loggers
 from graphher_cli.loggers.tensorboard import TensorBoardLogger
 from graphher_cli.loggers.wandb import WandbLogger
@@ -25,6 +24,7 @@ from graphher_cli.training import evaluation
 from graphher_cli.training.agent import Agent
 from graphher_cli.training.console import Progress, say, warn
 from graphher_cli.training.plan import Plan
+from graphher_cli.training.recording import EvaluationVideos
 from graphher_cli.training.signals import StopSignals
 from graphher_cli.training.snapshot import get_model_state, rng_kept, set_model_state
 
@@ -41,6 +41,7 @@ class Marks:
 
     total_steps: int
     train_seconds: float = 0.0
+    checkpoint_seconds: float = 0.0
     logged_step: int = 0
     evaluated_step: int = 0
     last_eval: dict[str, Any] | None = None
@@ -53,6 +54,8 @@ def _due(step: int, last: int, every: int | None) -> bool:
 
 
 class Trainer:
+    """Keeps `info`, the contents of run.json, up to date. Its caller writes the final status."""
+
     def __init__(
         self, plan: Plan, folder: RunFolder, info: dict[str, Any], envs: Tape, state: dict[str, Any] | None
     ) -> None:
@@ -67,9 +70,12 @@ class Trainer:
             self._restore(state)
         folder.save_model("best", self._best_model)  # a killed run may have left a later one
         self._signals = StopSignals()
+        self._videos = EvaluationVideos(plan, folder.path)
         self._saved_step, self._saved_time = self.step, time.monotonic()
         self._clock: float | None = None  # when training time was last added up
         self._rollout_start: dict[str, Any] | None = None
+        self.loggers = self._open_loggers()
+        self._progress = Progress(self.step, self.settings.total_steps)
 
     @property
     def step(self) -> int:
@@ -95,43 +101,29 @@ class Trainer:
         chosen, path = self.settings.logger, self.folder.path
         openers: dict[str, Any] = {}
         if chosen.tensorboard is not None:
-            openers["TensorBoard"] = partial(TensorBoardLogger, path, self.step)
+            openers["TensorBoard"] = partial(TensorBoardLogger, path, self.marks.logged_step)
         if chosen.wandb is not None:
             config = self.settings.as_config()
             openers["W&B"] = partial(WandbLogger, path, self.info["id"], config, chosen.wandb.model_dump(), say)
         with rng_kept():
             return Loggers(openers, self.journal.metrics.read() if openers else (), warn)
 
+    def close(self) -> None:
+        self._progress.close()
+        self.loggers.close(failed=self.info["status"] == "failed")
+
     def run(self) -> None:
-        self._write_info("running")
-        self.loggers, self._progress = self._open_loggers(), Progress(self.step, self.settings.total_steps)
         try:
+            self._write_info()
             with self._signals:
                 self._train()
-        except (RunInterrupted, KeyboardInterrupt):
-            self._write_info("interrupted")
+        except ValueError:
+            self._require_finite()  # torch's distributions say NaN with a whole tensor
             raise
-        except GraphTooLarge as error:
-            self._write_info("interrupted", str(error))
-            raise GraphTooLarge(
-                f"{error}\nThe run is saved at step {self.step:,}: resume '{self.folder.path}' with that."
-            ) from error
-        except Exception as error:
-            cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-            with contextlib.suppress(OSError):  # the cause may be a full disk
-                (self.folder.path / "error.log").write_text(traceback.format_exc(), encoding="utf-8")
-                self._log_rest()
-            with contextlib.suppress(OSError):
-                self._write_info("failed", cause)
-            raise RunFailed(
-                f"The run failed at step {self.step:,}: {cause}\nThe traceback is in '{self.folder.path}/error.log'. "
-                f"graphher resume continues from step {self._saved_step:,}."
-            ) from error
-        else:
-            self._write_info("finished")
         finally:
-            self._progress.close()
-            self.loggers.close(failed=self.info["status"] == "failed")
+            with contextlib.suppress(OSError):  # the disk may be full
+                self._write_open_interval()
+            self._update_info()
 
     def _train(self) -> None:
         try:
@@ -140,21 +132,15 @@ class Trainer:
                 self.model.learn(remaining, self._after_step, log_interval=None, reset_num_timesteps=False)
                 self._between_rollouts()
         except GraphTooLarge:  # raised within a step that the tape has not noted, so the state is whole
-            self._log_rest()
-            self._save()
+            if self.step > self._saved_step:
+                self._save()
             raise
-        rollout_start = self._rollout_start
-        if rollout_start is not None:  # stopped within a rollout, which a resumed run will repeat
+        if self._rollout_start is not None:  # stopped within a rollout, which a resumed run will repeat
             self.envs.take_finished()
-            self.model.num_timesteps = rollout_start["envs"]["steps"]
-        self._log_rest()
-        self._save(rollout_start)
+            self.model.num_timesteps = self._rollout_start["envs"]["steps"]
+        self._save(self._rollout_start)
         if (number := self._signals.received) and not self._complete():
-            raise RunInterrupted(
-                f"{signal.Signals(number).name}: saved at step {self.step:,}. "
-                f"To continue: graphher resume '{self.folder.path}'",
-                number,
-            )
+            raise RunInterrupted(f"{signal.Signals(number).name}: saved at step {self.step:,}.", number)
 
     def _complete(self) -> bool:
         evaluated = not self.settings.eval.episodes or self.marks.evaluated_step == self.step
@@ -183,7 +169,8 @@ class Trainer:
             and (ending or _due(step, marks.evaluated_step, settings.eval.every))
         ):
             self._evaluate()
-        elif _due(step, marks.logged_step, settings.log.every):
+        elif step > marks.logged_step and (ending or _due(step, marks.logged_step, settings.log.every)):
+            self._require_finite()
             self._log()
         if self._complete() or self._signals.received:
             raise _Stop
@@ -210,6 +197,7 @@ class Trainer:
                     agent, self.plan.env, self.plan.rule, settings.eval.episodes,
                     settings.evaluation_seed, settings.eval.max_steps, on_step,
                 )  # fmt: skip
+            self._videos.record(agent, self.step, lambda: self._signals.received)
         finally:
             self._clock = time.perf_counter()
         result = marks.last_eval = {"step": self.step, **evaluation.summarise(outcomes)}
@@ -230,24 +218,21 @@ class Trainer:
         recorded.clear()
         if not self.settings.on_policy:
             values |= self.model.replay_buffer.diagnostics()
-        for place, pipeline in (
-            ("input", self.model.policy.pipeline),
-            ("learner", self.model.learner_pipeline),
-        ):
+        for place, pipeline in (("input", self.model.policy.pipeline), ("learner", self.model.learner_pipeline)):
             values |= {f"time/{place}/{name}": seconds for name, seconds in pipeline.timings.items()}
             pipeline.timings.clear()
         self.loggers.write(self.journal.close_interval(self.step, values))
         self.marks.logged_step = self.step
-        self._write_info("running")
+        self._write_info()
 
-    def _log_rest(self) -> None:
-        """The last, short interval. It is left for the resumed run if that has an evaluation to add to it."""
-        settings, marks = self.settings, self.marks
+    def _write_open_interval(self) -> None:
+        """Makes a stopped run's metrics.csv sum to its episodes.csv.
+
+        No checkpoint or logger has this row: a resumed run drops it, and logs the whole interval.
+        """
         self.journal.add_episodes(self.envs.take_finished())
-        due = self.step >= settings.total_steps or _due(self.step, marks.evaluated_step, settings.eval.every)
-        owes_evaluation = self._signals.received and settings.eval.episodes and due and self.step > marks.evaluated_step
-        if self.step > marks.logged_step and not owes_evaluation:
-            self._log()
+        if self.step > self.marks.logged_step:
+            self.journal.close_interval(self.step, {"time/train_seconds": round(self.marks.train_seconds, 3)})
 
     def _require_finite(self) -> None:
         if not all(torch.isfinite(weights).all() for weights in self.model.policy.parameters()):
@@ -257,7 +242,9 @@ class Trainer:
         return {"model": get_model_state(self.model), "envs": self.envs.get_state()}
 
     def _save(self, live_state: dict[str, Any] | None = None) -> None:
+        start = time.monotonic()
         self._require_finite()
+        self.journal.add_episodes(self.envs.take_finished())
         state = (live_state or self._live_state()) | {
             "journal": self.journal.get_state(),
             "marks": asdict(self.marks),
@@ -266,16 +253,18 @@ class Trainer:
         self.folder.save_checkpoint(self.step, state, self.settings.checkpoint.keep)
         self.folder.save_model("latest", self.plan.saved_model(self.model))
         self._saved_step, self._saved_time = self.step, time.monotonic()
+        self.marks.checkpoint_seconds += self._saved_time - start
 
-    def _write_info(self, status: str, error: str | None = None) -> None:
-        marks = self.marks
+    def _update_info(self) -> None:
         self.info |= {
-            "status": status,
-            "error": error,
             "steps": self.step,
-            "train_seconds": round(marks.train_seconds, 3),
+            "train_seconds": round(self.marks.train_seconds, 3),
+            "checkpoint_seconds": round(self.marks.checkpoint_seconds, 3),
             "outcomes": self.journal.totals,
-            "last_eval": marks.last_eval,
-            "best_eval": marks.best_eval,
+            "last_eval": self.marks.last_eval,
+            "best_eval": self.marks.best_eval,
         }
+
+    def _write_info(self) -> None:
+        self._update_info()
         self.folder.write_info(self.info)

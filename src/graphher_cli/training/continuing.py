@@ -1,0 +1,64 @@
+"""Whether the run that a folder holds may go on with given settings."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from graphher_cli.errors import UsageError
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.training.settings import Settings
+
+MAY_DIFFER = ("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint")
+
+
+def differences(stored: Any, given: Any, key: str = "") -> Iterator[str]:
+    """The changes that a continued run cannot take."""
+    if key in MAY_DIFFER:
+        return
+    if isinstance(stored, dict) and isinstance(given, dict):
+        for name in stored | given:
+            yield from differences(stored.get(name), given.get(name), f"{key}.{name}".lstrip("."))
+        if key.startswith("pipeline.") and key.count(".") == 1 and list(stored) != list(given) and stored == given:
+            yield f"the order of {key}"
+    elif stored != given:
+        yield f"{key} ({stored!r} there, {given!r} here)"
+
+
+def _is_free(path: Path) -> bool:
+    """New, empty but for what launchers leave, or that of a run that died before it wrote run.json."""
+    if not path.is_dir():
+        return not path.exists()
+    return (path / ".lock").exists() or all(
+        entry.name in (".hydra", ".submitit") or entry.suffix in (".log", ".out", ".err") for entry in path.iterdir()
+    )
+
+
+def require_continuable(folder: RunFolder, settings: Settings) -> Settings | None:
+    """The settings of the run in `folder`, if it holds one that `settings` may continue."""
+    if not folder.is_run():
+        if not _is_free(folder.path):
+            raise UsageError(f"run_dir '{folder.path}' holds other files and is no run. Choose an empty or new folder.")
+        return None
+    stored = Settings.checked(folder.read_config())
+    if changes := list(differences(stored.as_config(), settings.as_config())):
+        listed = "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
+        raise UsageError(
+            f"'{folder.path}' holds a run with other settings: {listed}.\nOnly {', '.join(MAY_DIFFER)} may "
+            "change. For a new run choose another run_dir; init_from starts it from these weights."
+        )
+    steps = folder.read_info()["steps"]
+    if settings.total_steps != stored.total_steps and settings.total_steps <= steps:
+        raise UsageError(f"The run has already done {steps:,} steps. Set total_steps above that.")
+    return stored
+
+
+def is_done(folder: RunFolder, stored: Settings, settings: Settings) -> bool:
+    """A finished run with a damaged model is not: going on writes that again."""
+    if folder.read_info()["status"] != "finished" or settings.total_steps > stored.total_steps:
+        return False
+    try:
+        folder.load_model("best")
+        folder.load_model("latest")
+    except UsageError:
+        return False
+    return True

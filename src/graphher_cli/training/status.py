@@ -1,0 +1,84 @@
+"""`run.json` at a run's start, and how a stretch of training ended."""
+
+import contextlib
+import importlib.metadata
+import platform
+import re
+import shlex
+import subprocess
+import traceback
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from graphher_cli.errors import GraphTooLarge, RunFailed, RunInterrupted, UsageError, brief
+from graphher_cli.runs import FORMAT_VERSION
+from graphher_cli.runs.folder import RunFolder
+
+RECORDED_PACKAGES = (
+    *("graphher", "torch", "numpy", "stable-baselines3", "sb3-contrib", "torch-geometric"),
+    *("gymnasium", "gymnasium-robotics", "mujoco"),
+)
+
+
+def _git_commit() -> str | None:
+    """Of the folder that the run is started from, where a user's env and configs live."""
+    try:
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip() or None
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+
+
+def new_info(command: list[str]) -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in RECORDED_PACKAGES}
+    return {
+        "format_version": FORMAT_VERSION,
+        "id": uuid.uuid4().hex[:12],
+        "status": "running",
+        "error": None,
+        "steps": 0,
+        "train_seconds": 0.0,
+        "checkpoint_seconds": 0.0,
+        **dict.fromkeys(("outcomes", "last_eval", "best_eval")),
+        "versions": {"python": platform.python_version(), **versions},
+        "git_commit": _git_commit(),
+        "command": command,
+    }
+
+
+@contextlib.contextmanager
+def ending_recorded(folder: RunFolder, info: dict[str, Any]) -> Iterator[None]:
+    """Writes the final status, and raises whatever ended the run as an error that says how to go on."""
+    resume, log = f"graphher resume {shlex.quote(str(folder.path))}", folder.path / "error.log"
+
+    def record(status: str, error: str | None = None) -> None:
+        info.update(status=status, error=error)
+        if folder.config_path.exists():  # without one, the folder is no run yet
+            folder.write_info(info)
+
+    try:
+        log.unlink(missing_ok=True)
+        yield
+        record("finished")
+    except RunInterrupted as stop:
+        record("interrupted")
+        raise RunInterrupted(f"{stop} To continue: {resume}", stop.signal_number) from None
+    except KeyboardInterrupt:
+        record("interrupted")
+        raise
+    except GraphTooLarge as error:
+        record("interrupted", str(error))
+        override = " ".join(re.findall(r"env\.max_\w+=\d+", str(error)))
+        raise GraphTooLarge(
+            f"{error}\nThe run is saved at step {folder.checkpoint_step():,}. To continue: {resume} {override}"
+        ) from error
+    except Exception as error:
+        cause = str(error) if isinstance(error, UsageError | RunFailed) else brief(error)
+        lines = [f"The run failed at step {info['steps']:,}: {cause}"]
+        with contextlib.suppress(OSError):  # the cause may be a full disk
+            record("failed", cause)
+            log.write_text(traceback.format_exc(), encoding="utf-8")
+            lines.append(f"The traceback is in '{log}'.")
+        lines.append(f"To continue from step {folder.checkpoint_step():,}: {resume}")
+        raise RunFailed("\n".join(lines)) from error
