@@ -5,4 +5,4 @@ total_steps: 1_500
 pass_mark: {success_rate: 0.95}
 eval: {episodes: 100}
 policy: {actor_averaging: 0.02}
-algo: {learning_starts: 200}
+algo: {action_penalty: 0.1, learning_starts: 200}

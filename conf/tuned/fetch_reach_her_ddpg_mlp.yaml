@@ -12,3 +12,4 @@ algo:
   learning_starts: 100
   gradient_steps: 100
   gamma: 0.9
+  action_penalty: 0.1

@@ -6,3 +6,6 @@ pass_mark: {success_rate: 0.9}
 eval: {every: 12_500, episodes: 30}
 policy: {actor_averaging: 0.01}
 algo: {gamma: 0.98, n_steps: 3, gradient_steps: 25}
+pipeline:
+  learner:
+    reward_scale: {scale: 10} # one reward of 1, far round the bend, would be lost beside the action penalty

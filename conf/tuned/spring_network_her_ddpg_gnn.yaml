@@ -12,7 +12,6 @@ algo:
   train_freq: 30
   gradient_steps: 30
   learning_starts: 300
-  action_penalty: 0.02
   exploration_noise: 0.1
   random_action_share: 0.1
 pipeline:
