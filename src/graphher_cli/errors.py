@@ -36,7 +36,8 @@ def brief(error: BaseException) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(name, names, n=1)
+    folded = {known_name.casefold(): known_name for known_name in names}
+    nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
     if nearest:
-        return f"Did you mean '{nearest[0]}'?"
+        return f"Did you mean '{folded[nearest[0]]}'?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."

@@ -33,7 +33,9 @@ def parse_yaml(text: str, path: Path) -> dict[str, Any]:
         config = OmegaConf.load(io.StringIO(text))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise UsageError(f"'{path}', line {line}: {error.problem}. Correct the YAML there.") from None
+        unseen = re.search(r"^ *[\t\xa0]|:\xa0", text, re.MULTILINE)
+        fix = "Replace tabs and no-break spaces with plain spaces." if unseen else "Correct the YAML there."
+        raise UsageError(f"'{path}', line {line}: {error.problem}. {fix}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"'{path}', line {line}: YAML allows no control characters. Remove it.") from None

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import hydra.version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.plugins import Plugins
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -99,15 +100,16 @@ class Request:
 
 
 class Composer:
-    """Composes configs with a Hydra loader of its own, so it leaves no global state and works inside jobs."""
+    """Composes configs with a Hydra loader of its own, so it needs no `initialize` and works inside jobs."""
 
     def __init__(self, config_dir: str | None = None, config_name: str = "train") -> None:
+        hydra.version.setbase("1.3")
         setup_globals()
         Plugins.instance().register(UserConfigSource)
         self.config_dir, self.config_name = config_dir, config_name
         self.search_path: ConfigSearchPath = create_config_search_path("pkg://graphher_cli.conf")
         if config_dir is not None:
-            self.search_path.append("command-line", f"user://{config_dir}")
+            self.search_path.prepend("command-line", f"user://{config_dir}", anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(self.search_path)
 
     def options(self, group: str) -> list[str]:

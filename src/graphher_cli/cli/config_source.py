@@ -33,6 +33,8 @@ class UserConfigSource(FileConfigSource):
         values = parse_yaml(text, path)
         # A main file without a defaults list is laid over ours, unless it is a run's whole config.
         overlay = "/" not in config_path and "defaults" not in values and "tuning" not in values
+        if overlay and not values:
+            raise UsageError(f"'{path}' sets nothing. Write keys into it, or leave out --config-name.")
         config = _laid_over_ours(values) if overlay else OmegaConf.create(values)
         return ConfigResult(self.provider, f"user://{self.path}", config, self._get_header_dict(text))
 

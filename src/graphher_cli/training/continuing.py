@@ -24,6 +24,15 @@ def differences(stored: Any, given: Any, key: str = "") -> Iterator[str]:
         yield f"{key} ({stored!r} there, {given!r} here)"
 
 
+def require_unchanged(folder: RunFolder, stored: Settings, settings: Settings) -> None:
+    if changes := list(differences(stored.as_config(), settings.as_config())):
+        listed = "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
+        raise UsageError(
+            f"'{folder.path}' holds a run with other settings: {listed}.\nOnly {', '.join(MAY_DIFFER)} may "
+            "change. For a new run choose another run_dir; init_from starts it from these weights."
+        )
+
+
 def _is_free(path: Path) -> bool:
     """New, empty but for what launchers leave, or that of a run that died before it wrote run.json."""
     if not path.is_dir():
@@ -40,12 +49,7 @@ def require_continuable(folder: RunFolder, settings: Settings) -> Settings | Non
             raise UsageError(f"run_dir '{folder.path}' holds other files and is no run. Choose an empty or new folder.")
         return None
     stored = Settings.checked(folder.read_config())
-    if changes := list(differences(stored.as_config(), settings.as_config())):
-        listed = "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
-        raise UsageError(
-            f"'{folder.path}' holds a run with other settings: {listed}.\nOnly {', '.join(MAY_DIFFER)} may "
-            "change. For a new run choose another run_dir; init_from starts it from these weights."
-        )
+    require_unchanged(folder, stored, settings)
     steps = folder.read_info()["steps"]
     if settings.total_steps != stored.total_steps and settings.total_steps <= steps:
         raise UsageError(f"The run has already done {steps:,} steps. Set total_steps above that.")
@@ -54,7 +58,9 @@ def require_continuable(folder: RunFolder, settings: Settings) -> Settings | Non
 
 def is_done(folder: RunFolder, stored: Settings, settings: Settings) -> bool:
     """A finished run with a damaged model is not: going on writes that again."""
-    if folder.read_info()["status"] != "finished" or settings.total_steps > stored.total_steps:
+    info = folder.read_info()
+    goal = info["steps"] if stored.eval.stop_at is None else stored.total_steps
+    if info["status"] != "finished" or settings.total_steps > goal:
         return False
     try:
         folder.load_model("best")

@@ -11,7 +11,7 @@ import torch
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training import console, evaluation
-from graphher_cli.training.continuing import is_done, require_continuable
+from graphher_cli.training.continuing import is_done, require_continuable, require_unchanged
 from graphher_cli.training.plan import Plan
 from graphher_cli.training.settings import Settings
 from graphher_cli.training.status import ending_recorded, new_info
@@ -59,6 +59,8 @@ def launch(settings: Settings, command: list[str]) -> RunFolder:
 
 def _train(plan: Plan, folder: RunFolder, command: list[str]) -> None:
     state = folder.load_checkpoint(console.warn)
+    if state and "config" in state:  # config.yaml may have been edited since
+        require_unchanged(folder, Settings.checked(state["config"]), plan.settings)
     console.say(console.summary(plan, folder=folder.path))
     info = folder.read_info() | {"status": "running", "error": None} if folder.is_run() else new_info(command)
     # The status is written before anything is closed: a logger can take long over that.

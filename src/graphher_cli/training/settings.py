@@ -15,6 +15,15 @@ ON_POLICY = ("ppo", "a2c")
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _no_stray_boolean(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        """Pydantic would take `true` for 1."""
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("this key is no switch; to turn it off, use null or 0")
+        return value
+
     @classmethod
     def checked(cls, values: dict[str, Any], prefix: str = "") -> Self:
         try:

@@ -2,10 +2,12 @@
 
 import signal
 import threading
+import time
 from typing import Any, Self
 
 # Schedulers warn of pre-emption and time limits with SIGUSR1 or SIGUSR2.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+ECHO_SECONDS = 0.5  # a wrapper such as `timeout` passes on a Ctrl-C that its child has also had
 
 
 class StopSignals:
@@ -13,6 +15,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -21,9 +24,10 @@ class StopSignals:
         return self
 
     def _note(self, number: int, _: object) -> None:
-        if number == self.received == signal.SIGINT:
+        if self.received is None:
+            self.received, self._received_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at >= ECHO_SECONDS:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self.received = self.received or number
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():

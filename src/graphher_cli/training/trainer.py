@@ -246,6 +246,7 @@ class Trainer:
         self._require_finite()
         self.journal.add_episodes(self.envs.take_finished())
         state = (live_state or self._live_state()) | {
+            "config": self.settings.as_config(),
             "journal": self.journal.get_state(),
             "marks": asdict(self.marks),
             "best_model": self._best_model,

@@ -1,0 +1,104 @@
+"""`--help`, `list`, `check` and `eval`."""
+
+import json
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+from tiny_runs import contents, info, tiny, trained
+
+from graphher_cli.cli.list import GROUPS
+from graphher_cli.cli.main import exit_status
+
+HELP = """
+import sys
+from graphher_cli.cli.main import exit_status
+assert [exit_status(words) for words in ([], ["--help"], ["train", "--help"], ["list"], ["--version"])] == [0] * 5
+assert not {"numpy", "hydra", "pydantic"} & set(sys.modules)
+assert exit_status(["train", "sed=1"]) == exit_status(["train", "env=cartpol"]) == 2
+assert not {"torch", "gymnasium", "stable_baselines3", "wandb", "matplotlib"} & set(sys.modules)
+"""
+
+
+def test_help_and_slips_of_the_keyboard_import_no_ml_stack():
+    done = subprocess.run([sys.executable, "-c", HELP], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "usage: graphher COMMAND" in done.stdout and "usage: graphher train" in done.stdout
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_list_describes_every_option_in_a_line(group, capsys):
+    assert exit_status(["list", group]) == 0
+    lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()[1:]]
+    assert {f"{name}.yaml" for name, _ in lines} == {
+        file.name for file in (files("graphher_cli.conf") / group).iterdir()
+    }
+
+
+def test_check_says_what_it_found_and_writes_nothing(capsys):
+    assert exit_status(["check", *tiny("Springs", "her", "td3")]) == 0
+    printed = capsys.readouterr().out
+    assert "up to 4 nodes" in printed and "2 per node" in printed and "ready to train" in printed
+    assert not list(Path().iterdir())
+
+
+@pytest.fixture(scope="module")
+def point(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("point") / "run", tiny())
+
+
+def evaluated(capsys, run, *arguments):
+    capsys.readouterr()
+    assert exit_status(["eval", str(run), *arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_eval_repeats_the_runs_own_evaluations_and_leaves_it_alone(point, capsys):
+    before = contents(point)
+    assert evaluated(capsys, point, "episodes=2") == info(point)["best_eval"]
+    assert evaluated(capsys, point, "episodes=2", "model=latest", "env.kwargs.chatty=true") == info(point)["last_eval"]
+    assert evaluated(capsys, point, "episodes=20", "seed=1") != evaluated(capsys, point, "episodes=20", "seed=2")
+    assert exit_status(["eval", str(point), "episodes=3"]) == 0
+    assert capsys.readouterr().out.endswith("over 3 episodes\n")
+    assert contents(point) == before
+
+
+def test_eval_takes_a_larger_graph_than_training_padded_to(capsys):
+    overrides = ["env=spring_network", "env.kwargs.n_nodes=3", *tiny("Springs", "her", "ddpg")[2:], "total_steps=60"]
+    run = trained("run", overrides)
+    result = evaluated(capsys, run, "env.kwargs.n_nodes=50", "env.max_episode_steps=4", "episodes=2")
+    assert result["length"] == 4 and result["return"] < -4 * 40  # -1 a step for each node off its goal
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("env.kwargs.size=3", "undo the override"),
+        ("env.kwargs.discrete=true", "Undo the override"),
+        ("env.kwarg.size=3", "Did you mean 'kwargs'?"),
+        ("episode=3", "Did you mean 'episodes'?"),
+        ("episodes=0", "episodes=0"),
+        ("episodes=1,2", "one value"),
+        ("model=last", "'latest'"),
+        ("--render", "graphher video"),
+    ],
+)
+def test_eval_refuses_what_cannot_work(point, argument, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "linux")
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    assert exit_status(["eval", str(point), argument]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_eval_exits_with_1_if_the_env_raises(point, monkeypatch, capsys):
+    monkeypatch.setenv("TOY_FAULT", "raise:3")
+    assert exit_status(["eval", str(point), "env.kwargs.faulty=true"]) == 1
+    assert "the gearbox jammed" in capsys.readouterr().err
+
+
+def test_the_folder_above_a_run_points_to_it(point, capsys):
+    assert exit_status(["eval", str(point.parent)]) == 2
+    assert f"Did you mean '{point}'?" in capsys.readouterr().err

@@ -1,0 +1,221 @@
+"""A stopped run goes on to the result of one left alone."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_runs import (
+    FAULTY,
+    assert_logs_agree,
+    assert_same_run,
+    contents,
+    info,
+    resume,
+    rows,
+    same_weights,
+    tiny,
+    train,
+    trained,
+    weights,
+)
+
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.training import signals, trainer
+
+HER = tiny("Point", "her", "ddpg", FAULTY)
+HISTORY = ("pipeline.env.frame_stack={frames:2}", "pipeline.env.time_feature={}")
+CASES = {
+    "rollout": tiny("Point", "rollout", "ppo", "algo.final_learning_rate=0", *HISTORY),
+    "rollout-sde": tiny("Point", "rollout", "a2c", "algo.use_sde=true", "n_envs=1"),
+    "graph": tiny("Springs", "graph", "ppo"),
+    "replay": tiny("Point", "replay", "sac", "algo.n_steps=2", *HISTORY),
+    "replay-by-episode": tiny("Point", "replay", "td3", "n_envs=1", "algo.train_freq=[1,episode]"),
+    "her": tiny("Point", "her", "ddpg", "policy.actor_averaging=0.1", "buffer.priority_share=0.5"),
+    "her-dqn": tiny("Point", "her", "dqn", "algo.target_update_interval=14", "algo.exploration_fraction=0.8"),
+    "her-tqc": tiny("Point", "her", "tqc", "buffer.relabel=episode_end"),
+    "her-graph": tiny("Springs", "her", "td3"),
+}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("alone") / "run", HER)
+
+
+@pytest.fixture
+def run(alone):
+    return Path(shutil.copytree(alone, "run"))
+
+
+@pytest.fixture
+def stop(monkeypatch):
+    """Trains in "run" until an env's `fault`, and gives the exit status."""
+
+    def until(fault, overrides):
+        with monkeypatch.context() as patch:
+            patch.setenv("TOY_FAULT", fault)
+            return train("run", overrides)
+
+    return until
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_signal_and_a_crash_leave_no_trace_in_the_result(case, stop):
+    overrides = [*CASES[case], FAULTY]
+    assert stop("SIGTERM:23", overrides) == 143
+    assert_logs_agree("run")
+    assert stop("raise:25", overrides) == 1
+    assert_logs_agree("run")
+    assert resume("run") == 0
+    assert_same_run("run", trained("alone", overrides))
+
+
+def test_another_seed_gives_another_run(alone):
+    other = trained("other", HER, "seed=1")
+    assert rows(other, "episodes") != rows(alone, "episodes")
+    assert not same_weights(weights(other), weights(alone))
+
+
+def test_workers_give_the_same_run_also_overlapped_and_after_one_dies(stop, capsys):
+    overrides = [*HER, "algo.overlap=true", "env.per_env_kwargs=[{},{faulty:true}]"]
+    assert stop("SIGKILL:33", [*overrides, "workers=true"]) == 1
+    assert "failed at step 64: The worker of env 1 was killed by signal 9" in capsys.readouterr().err
+    assert info("run")["status"] == "failed"
+    assert resume("run") == 0
+    assert_same_run("run", trained("alone", overrides))
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"])
+def test_a_signal_saves_and_the_same_command_continues(name, stop, alone, monkeypatch, capsys):
+    monkeypatch.setattr(signals, "ECHO_SECONDS", 3600)  # both envs send it
+    number = getattr(signal, name)
+    handler = signal.getsignal(number)
+    assert stop(f"{name}:13", HER) == 128 + number
+    assert f"{name}: saved at step 30. To continue: graphher resume run" in capsys.readouterr().err
+    assert (info("run")["status"], RunFolder("run").checkpoint_step()) == ("interrupted", 30)
+    assert signal.getsignal(number) == handler
+    assert_same_run(trained("run", HER), alone)
+
+
+def test_a_second_ctrl_c_does_not_wait(stop, alone, monkeypatch):
+    monkeypatch.setattr(signals, "ECHO_SECONDS", 0)
+    assert stop("SIGINT+SIGINT:23", HER) == 130
+    assert (info("run")["status"], RunFolder("run").checkpoint_step()) == ("interrupted", 40)
+    assert_same_run(trained("run", HER), alone)
+
+
+def test_a_signal_does_not_wait_for_a_slow_rollout(stop, monkeypatch):
+    monkeypatch.setattr(trainer, "SLOW_ROLLOUT_SECONDS", 0)
+    overrides = tiny("Point", "rollout", "ppo", FAULTY)
+    assert stop("SIGTERM:39", overrides) == 143
+    assert info("run")["steps"] == 60  # the start of the rollout that the signal came in
+    assert_same_run(trained("run", overrides), trained("alone", overrides))
+
+
+@pytest.mark.parametrize(("fault", "step"), [("SIGTERM:125", 80), ("SIGTERM:140", 120)])
+def test_an_evaluation_that_a_signal_cuts_short_is_done_again(fault, step, stop, alone):
+    overrides = tiny("Point", "her", "ddpg", "env.kwargs.faulty=true")  # the checks take 105 of that env's steps
+    assert stop(fault, overrides) == 143
+    assert (info("run")["steps"], info("run")["last_eval"]["step"]) == (step, step - 40)
+    assert resume("run") == 0
+    assert_same_run("run", alone)
+
+
+def test_checkpoints_follow_the_clock_too(stop):
+    assert stop("raise:18", [*HER, "checkpoint.every=null", "checkpoint.seconds=1e-9", "checkpoint.keep=3"]) == 1
+    assert [int(path.stem[5:]) for path in RunFolder("run").checkpoints()] == [30, 20, 10]
+
+
+def test_a_moved_run_extends_to_the_result_of_a_longer_one(alone):
+    trained("first", HER, "total_steps=80").rename("moved")
+    assert resume("moved", "total_steps=1.2e2") == 0
+    assert_same_run("moved", alone)
+
+
+def test_a_finished_run_is_left_as_it_is(run, capsys):
+    before = contents(run)
+    assert train(run, HER) == resume(run) == 0
+    assert "has finished" in capsys.readouterr().err
+    assert contents(run) == before
+
+
+def test_what_may_differ_is_taken_and_stored(stop, alone):
+    assert stop("SIGTERM:13", [*HER, "total_steps=1000"]) == 143
+    assert resume("run", "total_steps=120", "checkpoint.every=10", "device=auto", "env.max_nodes=9", "logger=csv") == 0
+    assert RunFolder("run").read_config()["checkpoint"]["every"] == 10
+    assert_same_run("run", alone)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("seed=1", "seed (0 there, 1 here)"),
+        ("algo.gamma=0.5", "algo.gamma"),
+        ("env.kwargs.size=3", "env.kwargs.size"),
+        ("threads=2", "threads"),
+        ("total_steps=50", "already done 120 steps"),
+    ],
+)
+def test_other_changes_are_refused_and_nothing_is_written(run, change, named, capsys):
+    before = contents(run)
+    assert train(run, HER, change) == resume(run, change) == 2
+    assert capsys.readouterr().err.count(named) == 2
+    assert contents(run) == before
+
+
+def test_a_second_process_on_the_folder_is_refused(run, capsys):
+    before = contents(run)
+    with RunFolder(run).locked():
+        assert resume(run, "total_steps=200") == 2
+    assert "Another process is training" in capsys.readouterr().err
+    assert contents(run) == before
+
+
+def test_env_kwargs_come_back_from_config_yaml_as_they_were():
+    overrides = [*HER, "total_steps=20", "env.kwargs.options={1:'1e6',top:inf,name:'né',flag:'no'}"]
+    options = RunFolder(trained("run", overrides)).read_config()["env"]["kwargs"]["options"]
+    assert options == {1: "1e6", "top": float("inf"), "name": "né", "flag": "no"}
+    assert train("run", overrides, "total_steps=30") == 0
+
+
+def test_init_from_starts_a_new_run_from_the_weights(run, stop, capsys):
+    run.rename("source")
+    overrides = [*HER, "init_from=source", "seed=5", "algo.learning_starts=1000"]
+    assert stop("SIGTERM:13", overrides) == 143
+    assert same_weights(weights("run"), weights("source", "best"))
+    assert rows("run", "episodes")[0]["step"] == "14"
+    assert train("wider", overrides, "policy.net_arch=[9]") == 2
+    assert "do not fit" in capsys.readouterr().err
+    shutil.rmtree("source")
+    assert resume("run") == 0
+
+
+def test_an_env_that_ignores_its_seed_has_its_episode_closed(stop, capsys):
+    assert stop("SIGTERM:23", [*HER, "env.kwargs.noisy=true"]) == 143
+    assert resume("run") == 0
+    assert "Env 0, 1 did not repeat its steps" in capsys.readouterr().err
+    closed = [
+        (e["env"], e["length"], e["truncated"], e["success"]) for e in rows("run", "episodes") if e["step"] == "50"
+    ]
+    assert closed == [("0", "4", "1", "0"), ("1", "4", "1", "0")]
+    assert_logs_agree("run")
+
+
+@pytest.mark.parametrize(("buffer", "algo"), [("graph", "ppo"), ("replay", "td3")])
+def test_a_graph_past_the_padding_saves_and_names_the_override(buffer, algo, capsys):
+    overrides = tiny("Growing", buffer, algo, "env.per_env_kwargs=[{grows:true}]", "env.max_nodes=6")
+    assert train("run", overrides, "env.max_edges=20") == 2
+    assert "saved at step 8. To continue: graphher resume run env.max_nodes=14" in capsys.readouterr().err
+    assert info("run")["status"] == "interrupted"
+    assert resume("run", "env.max_nodes=3") == 2  # too small even for the episode so far
+    assert resume("run", "env.max_nodes=14") == 0
+    assert "did not repeat" not in capsys.readouterr().err
+    assert {episode["length"] for episode in rows("run", "episodes")} == {"9"}
+    assert_logs_agree("run")
+
+
+def test_a_run_leaves_the_callers_thread_count_alone():
+    trained("run", HER, "threads=2", "total_steps=20")
+    assert torch.get_num_threads() == 1
