@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Pipeline, build_pipeline
 from graphher_cli.pipelines.spec import Spec
+from graphher_cli.spaces.codec import LEAF_TYPES
 
 
 class SteppedEnv:
@@ -37,6 +40,13 @@ class PipelineAlgorithm(BaseAlgorithm):
         """As SB3's, but images keep their axes: policies must see what the env gives."""
         if isinstance(env, VecEnv):
             return env
+        space = env.observation_space
+        leaves = space.values() if isinstance(space, spaces.Dict) else [space]
+        if not all(isinstance(leaf, LEAF_TYPES) for leaf in leaves):
+            raise UsageError(
+                "SB3 cannot carry graphs, records or nested observations as they are. "
+                "Wrap the env in graphher_cli.envs.adapter.AdaptedEnv."
+            )
         return DummyVecEnv([lambda: Monitor(env) if monitor_wrapper else env])
 
     def _excluded_save_params(self) -> list[str]:

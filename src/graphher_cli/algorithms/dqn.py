@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import stable_baselines3 as sb3
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise
 
 from graphher_cli.algorithms.off_policy import Minibatch, TunedOffPolicy, Update
@@ -50,7 +51,7 @@ class DQN(TunedOffPolicy, sb3.DQN):  # type: ignore[misc]
 
     def _random_action(self, observations: Any, env: int) -> int:
         if not isinstance(self.action_space, NodeChoice):
-            return int(np.random.randint(self.action_space.n))  # type: ignore[attr-defined]
+            return int(np.random.randint(spaces.flatdim(self.action_space)))
         n_nodes = observations[COUNTS][env, 0]
         allowed = np.flatnonzero(observations[MASK][env, :n_nodes]) if MASK in observations else ()
         return int(np.random.choice(allowed) if len(allowed) else np.random.randint(n_nodes))
@@ -61,7 +62,7 @@ class DQN(TunedOffPolicy, sb3.DQN):  # type: ignore[misc]
         """Each env explores on its own, and only among the nodes that its mask allows."""
         at_random = np.random.random(n_envs) < (1 if self.num_timesteps < learning_starts else self.exploration_rate)
         actions = np.zeros(n_envs, np.int64) if at_random.all() else self._greedy(self.policy.to_batch(self._last_obs))
-        for env in np.flatnonzero(at_random):
+        for env in np.flatnonzero(at_random).tolist():
             actions[env] = self._random_action(self._last_obs, env)
         return actions, actions
 

@@ -20,7 +20,7 @@ class DenseStack:
     """Linear, LayerNorm, ReLU and Tanh layers in a row. `backward` follows the last `forward`."""
 
     def __init__(self, layers: list[nn.Module]) -> None:
-        self._layers = []
+        self._layers: list[tuple[type, Any, Any, Any]] = []
         for layer in layers:
             weight, bias = (*(parameter.detach() for parameter in layer.parameters()), None, None)[:2]
             self._layers.append((type(layer), weight, None if weight is None else weight.t(), bias))
@@ -33,11 +33,10 @@ class DenseStack:
 
     def forward(self, x: Tensor) -> Tensor:
         kept = self._kept = []
-        weight: Any
         for kind, weight, transposed, bias in self._layers:
             if kind is nn.Linear:
                 kept.append(x)
-                x = torch.addmm(bias, x, transposed)  # type: ignore[arg-type]
+                x = torch.addmm(bias, x, transposed)
             elif kind is nn.LayerNorm:
                 normalised, mean, inverse_deviation = torch.native_layer_norm(x, weight.shape, weight, bias, 1e-5)
                 kept.append((x, mean, inverse_deviation))
@@ -50,7 +49,6 @@ class DenseStack:
     def backward(self, grad: Tensor, parameters: bool, inputs: int = 0) -> tuple[list[Tensor], Tensor]:
         """Gradients of the parameters, if asked for, and of the input's last `inputs` columns."""
         grads: list[Tensor] = []
-        weight: Any
         for position in range(len(self._layers) - 1, -1, -1):
             (kind, weight, _, bias), kept = self._layers[position], self._kept[position]
             if kind is nn.Linear:

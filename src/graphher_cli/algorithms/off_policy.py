@@ -18,7 +18,7 @@ from torch import Tensor
 
 from graphher_cli.algorithms.common import PipelineAlgorithm, SteppedEnv
 from graphher_cli.algorithms.optimising import widened_bounds
-from graphher_cli.buffers import EpisodeReplayBuffer
+from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.piece import ACTION, NEXT, REWARD
@@ -48,6 +48,9 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
 
     policy: Any
     replay_buffer: Any
+    train_freq: Any
+    _last_obs: Any
+    _learning = False
     bound_targets = False
     actor_learning_rate: float | None = None
     exploration_noise = random_action_share = 0.0
@@ -62,6 +65,7 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
         if isinstance(self.action_space, NodeRows) and self.action_space.dtype.kind != "f":
             raise UsageError("A discrete action per node needs algo=ppo or a2c, with buffer=graph.")
         buffer_class: Any = self.replay_buffer_class or EpisodeReplayBuffer
+        self.replay_buffer_class = buffer_class  # or SB3 would note its own, and load the model with that
         if self.replay_buffer is None and issubclass(buffer_class, EpisodeReplayBuffer):
             # Built here since SB3 would drop n_steps, and would refuse to load a HER model without an env.
             kwargs = {"n_steps": self.n_steps, "gamma": self.gamma, **self.replay_buffer_kwargs}
@@ -77,9 +81,16 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
             self.n_steps = 1
         super()._setup_model()
         self.n_steps = n_steps
+        # Switching modes walks every layer, so it is done only where it changes something.
+        self._has_modes = any(
+            isinstance(layer, torch.nn.Dropout) or hasattr(layer, "running_mean") or getattr(layer, "dropout", 0)
+            for layer in self.policy.modules()
+        )
         leaves = as_dict_space(self.observation_space).spaces
         action = self.action_space
-        if not isinstance(action, NodeRows):
+        if isinstance(action, spaces.Discrete):
+            action = spaces.MultiDiscrete([int(action.n)])
+        elif not isinstance(action, NodeRows):
             action = spaces.Box(-1, 1, (math.prod(action.shape or ()),))
         step = {ACTION: action, REWARD: spaces.Box(*UNBOUNDED, (1,))}
         self.learner_pipeline.output_space(spaces.Dict(leaves | {NEXT + k: v for k, v in leaves.items()} | step))
@@ -94,7 +105,24 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
     ) -> Any:
         if reset_num_timesteps:
             self._scheduled_updates = 0
+        if isinstance(buffer := self.replay_buffer, HindsightReplayBuffer) and self.env is not None:
+            if buffer.env is None:  # the model was loaded without one
+                buffer.set_env(self.env)
+            if self._overlapping and buffer.contract.functions and buffer.contract.functions.remote:
+                raise UsageError(
+                    "With overlap, workers are stepping when hindsight needs their compute_reward. "
+                    "Give the buffer an env in this process: model.replay_buffer.set_env(gymnasium.make(...))."
+                )
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_learning"]
+
+    def dump_logs(self) -> None:
+        if isinstance(self.replay_buffer, EpisodeReplayBuffer):
+            for name, value in self.replay_buffer.diagnostics().items():
+                self.logger.record(name, value)
+        super().dump_logs()
 
     @abstractmethod
     def prepare_update(self) -> Update:
@@ -141,7 +169,7 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
         for done in range(0, count, per_gather):
             for number, minibatch in enumerate(self._minibatches(min(per_gather, count - done), size), done + 1):
                 self._n_updates += 1
-                self._scheduled_updates += 1
+                self._scheduled_updates += self._learning
                 update(minibatch, number + 2 > count)
                 yield
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
@@ -149,16 +177,19 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
     def _advance(self, updates: Iterator[None], count: float = math.inf) -> None:
         # Adam's moments decay into denormal numbers, which are very slow. The physics keeps them.
         torch.set_flush_denormal(True)
+        if self._has_modes:
+            self.policy.set_training_mode(True)
         try:
             with torch.no_grad():
                 while count > 0 and next(updates, False) is None:
                     count -= 1
         finally:
             torch.set_flush_denormal(False)
+            if self._has_modes:
+                self.policy.set_training_mode(False)
 
     def _updates_owed(self, gradient_steps: int) -> int:
         """Updates wait for data, and are then made up."""
-        assert isinstance(self.train_freq, TrainFreq)
         if not self.replay_buffer.size():
             return 0
         if self.train_freq.unit is TrainFrequencyUnit.EPISODE:
@@ -175,11 +206,9 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
         if gradient_steps:
             self._advance(self._updates(gradient_steps, batch_size))
 
-    _learning = False
-
     @property
     def _overlapping(self) -> bool:
-        return self.overlap and self.train_freq.unit is TrainFrequencyUnit.STEP  # type: ignore[union-attr]
+        return self.overlap and self.train_freq.unit is TrainFrequencyUnit.STEP
 
     def learn(self, *args: Any, **kwargs: Any) -> Any:
         self._learning = True
@@ -228,9 +257,9 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
                 at_random = np.repeat(np.random.random(n_envs) < self.random_action_share, nodes)
                 scaled[at_random] = np.random.uniform(-1, 1, scaled[at_random].shape)
         if policy.per_node:
-            limit = self._last_obs[NODES].shape[1]  # type: ignore[index,call-overload]
+            limit = self._last_obs[NODES].shape[1]
             scaled = policy.pad_action(torch.as_tensor(scaled, device=self.device), batch, limit).cpu().numpy()
-        scaled = scaled.reshape(n_envs, *self.action_space.shape)  # type: ignore[misc]
+        scaled = scaled.reshape(n_envs, *self.action_space.shape or ())
         if action_noise is not None:
             scaled = scaled + action_noise()
         scaled = scaled.clip(-1, 1).astype(np.float32)
@@ -240,4 +269,4 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
         if isinstance(self.replay_buffer, EpisodeReplayBuffer):
             batch = self.replay_buffer.exploration_task(batch)
         with torch.no_grad():
-            return self.policy.scaled_action(batch, deterministic=False, exploring=True).cpu().numpy()  # type: ignore[no-any-return]
+            return self.policy.scaled_action(batch, deterministic=False, exploring=True).cpu().numpy()

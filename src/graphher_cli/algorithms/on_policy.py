@@ -50,16 +50,16 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         return super().collect_rollouts(stepped, *args, **kwargs)
 
     def train(self) -> None:
-        super().train()  # type: ignore[safe-super]
+        super().train()
         # Statistics change only now, so that the update saw the inputs that the rollout saw.
         if len(self.policy.pipeline):
             with torch.no_grad():
                 self.policy.inputs(next(self.rollout_buffer.get(None)).observations, Call(learning=True))
 
 
-class PPO(PipelineOnPolicy, sb3.PPO):  # type: ignore[misc]
+class PPO(PipelineOnPolicy, sb3.PPO):
     policy_aliases = POLICIES
 
 
-class A2C(PipelineOnPolicy, sb3.A2C):  # type: ignore[misc]
+class A2C(PipelineOnPolicy, sb3.A2C):
     policy_aliases = POLICIES

@@ -49,9 +49,17 @@ class Follower:
     def __init__(self, *pairs: tuple[nn.Module, nn.Module]) -> None:
         self._sources = [parameter.detach() for source, _ in pairs for parameter in source.parameters()]
         self._targets = [parameter.detach() for _, target in pairs for parameter in target.parameters()]
+        self._statistics = [
+            (target.get_buffer(name), buffer)
+            for source, target in pairs
+            for name, buffer in source.named_buffers()
+            if "running_" in name
+        ]
 
     def step(self, rate: float) -> None:
         torch._foreach_lerp_(self._targets, self._sources, rate)
+        for target, source in self._statistics:  # of batch normalisation, which SB3 copies whole too
+            target.copy_(source)
 
 
 def widened_bounds(bounds: tuple[float, float], rewards: Tensor, discounts: Tensor) -> tuple[float, float]:

@@ -31,7 +31,7 @@ class GraphRolloutBuffer(RolloutBuffer):
             setattr(self, name, np.zeros((self.buffer_size, self.n_envs), np.float32))
         BaseBuffer.reset(self)
 
-    def add(  # type: ignore[override]
+    def add(
         self,
         obs: Any,
         action: np.ndarray,

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from graphher_cli.buffers.episodes import Draw
@@ -22,8 +22,10 @@ from graphher_cli.buffers.replay import (
     EpisodeReplayBuffer,
     Returns,
 )
+from graphher_cli.buffers.unnormalising import raw_last_observation
 from graphher_cli.envs.contract import GoalContract, Steps
 from graphher_cli.envs.goal_functions import Goals, goal_functions, require_goal_keys
+from graphher_cli.envs.goal_leaks import GoalLeaks
 from graphher_cli.errors import UsageError
 from graphher_cli.spaces.codec import Arrays
 from graphher_cli.spaces.features import ACHIEVED_GOAL, DESIRED_GOAL, GOAL_KEYS
@@ -36,7 +38,7 @@ STILL_DISTANCE = 1e-3  # a goal that stays this close to its start has not moved
 _NO_INFO = np.array([{}], object)
 
 
-class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):  # type: ignore[misc]
+class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     """Takes the place of SB3's `HerReplayBuffer`, with the same arguments and these:
 
     :param goal_selection_strategy: future, final, episode, random or actual; or a mapping to weights.
@@ -89,6 +91,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):  # type: igno
         self._fixed = relabel == "episode_end" and n_sampled_goal > 0
         self._per_node = isinstance(observation_space[ACHIEVED_GOAL], NodeRows)
         self._tally: Counter[str] = Counter()
+        self._leaks = GoalLeaks(observation_space)
         super().__init__(
             buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
             handle_timeout_termination, n_steps, gamma,
@@ -106,16 +109,13 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):  # type: igno
         leaves = super()._step_leaves() | {EXTRA_REWARD: spaces.Box(0, 1, ())}
         if self._fixed:
             for key, dtype in zip(FIXED, (np.int64, np.float32, np.bool_, np.int32), strict=True):
-                leaves[key] = spaces.Box(0, 1, (self.n_sampled_goal,), dtype)  # type: ignore[arg-type]
+                leaves[key] = spaces.Box(0, 1, (self.n_sampled_goal,), dtype)
         return leaves
 
-    def _next_state(self, next_obs: Arrays, env: int, done: bool) -> Arrays:
-        if done and isinstance(self.env, VecNormalize) and isinstance(self.env.venv, DummyVecEnv):
-            # SB3 hands over an unnormalised copy of the clipped last observation; the raw one is still here.
-            raw = self.env.venv.buf_infos[env].get("terminal_observation")
-            if raw is not None:
-                return {key: np.array([raw[key]], values.dtype) for key, values in next_obs.items()}
-        return super()._next_state(next_obs, env, done)
+    def _next_state(self, next_obs: Arrays, env: int, info: dict[str, Any]) -> Arrays:
+        if isinstance(self.env, VecEnv) and (raw := raw_last_observation(self.env, env, info)) is not None:
+            next_obs, env = {key: np.array([raw[key]], values.dtype) for key, values in next_obs.items()}, 0
+        return super()._next_state(next_obs, env, info)
 
     def _kept_info(self, info: dict[str, Any]) -> dict[str, Any]:
         return {key: copy.copy(value) for key, value in info.items() if key != "terminal_observation"}
@@ -123,6 +123,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):  # type: igno
     def _store_episode(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
         if self.env is not None:
             self.contract.functions = goal_functions(self.env)  # a curriculum may have changed it
+        self._leaks.observe(columns)
         length = len(infos)
         counts = columns[COUNTS][:, 0] if self._per_node else None
         achieved, desired = (Goals(columns[key], counts) for key in GOAL_KEYS)
@@ -130,6 +131,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):  # type: igno
         if counts is not None:  # a step that changes the node count is judged by the goal after it
             before = np.where(counts[before] == counts[after], before, after)
         terminated = columns[ENDING] != GOES_ON
+        terminated[-1] &= not infos[-1].get("TimeLimit.truncated", False)  # even if time-outs do not bootstrap
         columns[EXTRA_REWARD], by_goal = self.contract.observe(
             Steps(
                 achieved.take(after),

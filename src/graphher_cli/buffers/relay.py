@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveFloat
 
-from graphher_cli.buffers.hindsight import HindsightReplayBuffer
+from graphher_cli.buffers.hindsight import EXTRA_REWARD, HindsightReplayBuffer
 from graphher_cli.buffers.replay import ENDING, ENDS_OTHERWISE, Returns
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.goals import HELPER
@@ -65,9 +65,10 @@ class RelayReplayBuffer(HindsightReplayBuffer):
         worst, best = self.contract.facts.reward_range
         rewards = np.zeros(len(steps))
         for ahead in range(self.n_steps):
-            effector = self._effector(draw.rows + np.minimum(ahead + 1, steps))
-            reached = np.linalg.norm(effector - goals, axis=1) <= self.relay.radius
-            rewards += self.gamma**ahead * (ahead < steps) * np.where(reached, best, worst)
+            rows = draw.rows + np.minimum(ahead, steps - 1)
+            reached = np.linalg.norm(self._effector(rows + 1) - goals, axis=1) <= self.relay.radius
+            extra = self.store.table.records.take(rows)[EXTRA_REWARD]
+            rewards += self.gamma**ahead * (ahead < steps) * (np.where(reached, best, worst) + extra)
         returns.rewards[helper] = rewards
         returns.dones[helper] = self.store.table.records.take(draw.rows + steps - 1)[ENDING] == ENDS_OTHERWISE
         for arrays in (state, successor):

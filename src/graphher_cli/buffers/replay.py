@@ -77,7 +77,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         """The number of transitions that can be sampled."""
         return len(self.store)
 
-    def add(  # type: ignore[override]
+    def add(
         self,
         obs: Any,
         next_obs: Any,
@@ -101,7 +101,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
                 REWARD: np.array([reward[env]], np.float64),
                 ENDING: np.array([ENDS_OTHERWISE if done[env] and not timed_out else GOES_ON], np.uint8),
             }
-            states.append(self._next_state(next_obs, env, bool(done[env])))
+            states.append(self._next_state(next_obs, env, info if done[env] else {}))
             step_infos.append(self._kept_info(info))
             if self.part_length is None and len(step_infos) > self.buffer_size:
                 raise UsageError(
@@ -111,7 +111,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
             if done[env] or (self.part_length and len(step_infos) >= min(self.part_length, self.buffer_size)):
                 self._close(env)
 
-    def _next_state(self, next_obs: Arrays, env: int, done: bool) -> Arrays:
+    def _next_state(self, next_obs: Arrays, env: int, info: dict[str, Any]) -> Arrays:
         return unpad(self._observations, next_obs, env)
 
     def _kept_info(self, info: dict[str, Any]) -> dict[str, Any]:
@@ -131,11 +131,10 @@ class EpisodeReplayBuffer(ReplayBuffer):
             self._close(env)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        if not len(self.store):  # our algorithms wait for an episode's end, but SB3's own cannot
+            self.truncate_last_trajectory()
         if not len(self.store):
-            raise UsageError(
-                "The buffer has nothing to sample before an episode ends. Set learning_starts above "
-                "n_envs × the episode length, or use graphher's algorithms, which wait."
-            )
+            raise UsageError("The buffer is empty. Add a step before sampling.")
         state, successor, returns = self._gather(batch_size)
         actions = to_tensor(state.pop(ACTION), self.device)
         rewards = self._normalize_reward(returns.rewards[:, None], env)

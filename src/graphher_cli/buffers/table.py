@@ -54,6 +54,12 @@ class Ring:
         for part in state["parts"]:
             self.append(part)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles what it holds, and no spare room."""
+        return Ring, (self.items.dtype,), self.get_state()
+
+    __setstate__ = set_state
+
 
 def _raw(items: np.ndarray) -> np.ndarray:
     """Records as opaque bytes, which NumPy copies whole and not field by field."""

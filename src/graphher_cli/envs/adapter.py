@@ -21,16 +21,18 @@ def padding_limits(env: gymnasium.Env, max_nodes: int | None = None, max_edges: 
     """The given limits; else the env's `max_nodes` and `max_edges`; else well above its first graphs."""
     if not contains_graph(env.observation_space):
         return 1, 1
-    limits = [
+    limits: list[Any] = [
         given or (env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None)
         for name, given in (("max_nodes", max_nodes), ("max_edges", max_edges))
     ]
     if None in limits:
         codec = ObservationCodec(env.observation_space)
+        rng = env.np_random  # put back below, or envs that are never seeded would all repeat each other
         seen = np.max([codec.encode(env.reset(seed=seed)[0])[COUNTS] for seed in range(PROBE_STARTS)], axis=0)
+        env.np_random = rng
         nodes = limits[0] or max(PROBE_MARGIN * seen[0], 32)
         limits = [nodes, limits[1] or max(2 * PROBE_MARGIN * seen[1], 8 * nodes)]
-    return int(limits[0]), int(limits[1])  # type: ignore[arg-type]
+    return int(limits[0]), int(limits[1])
 
 
 class AdaptedEnv(gymnasium.Wrapper):
@@ -50,7 +52,7 @@ class AdaptedEnv(gymnasium.Wrapper):
         self._history: dict[str, torch.Tensor] = {}
         self._n_nodes = 0
 
-    def reset(self, **kwargs: Any) -> tuple[Arrays, dict[str, Any]]:  # type: ignore[override]
+    def reset(self, **kwargs: Any) -> tuple[Arrays, dict[str, Any]]:
         observation, info = self.env.reset(**kwargs)
         return self._padded(observation, _STARTING), info
 

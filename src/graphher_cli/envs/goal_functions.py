@@ -2,7 +2,7 @@
 
 import copy
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,6 +30,14 @@ class Goals(NamedTuple):
         starts = np.cumsum(self.counts) - self.counts
         return Goals(self.values[ranges(starts[indices], self.counts[indices])], self.counts[indices])
 
+    def copy(self) -> "Goals":
+        return Goals(self.values.copy(), self.counts)
+
+    @staticmethod
+    def join(parts: Sequence["Goals"]) -> "Goals":
+        counts = [part.counts for part in parts if part.counts is not None]
+        return Goals(np.concatenate([part.values for part in parts]), np.concatenate(counts) if counts else None)
+
     def each(self) -> Iterator[np.ndarray]:
         return iter(self.values if self.counts is None else np.split(self.values, np.cumsum(self.counts)[:-1]))
 
@@ -41,58 +49,71 @@ class Goals(NamedTuple):
 class GoalFunctions(NamedTuple):
     reward: GoalFunction
     terminated: GoalFunction | None
+    remote: bool = False  # each call is a round trip to a worker, which must not be in mid-step
 
 
 def require_goal_keys(space: spaces.Space) -> None:
-    keys = list(space.spaces) if isinstance(space, spaces.Dict) else []
+    keys = space.spaces if isinstance(space, spaces.Dict) else {}
     if missing := [key for key in GOAL_KEYS if key not in keys]:
         found = f"has the keys {', '.join(keys)}" if keys else f"is a {type(space).__name__}"
         raise UsageError(
             f"Hindsight needs a Dict observation with {' and '.join(missing)}, but this one {found}. "
             "Add them to the env, or use buffer=replay."
         )
-    achieved, desired = (space[key] for key in GOAL_KEYS)  # type: ignore[index]
+    achieved, desired = (keys[key] for key in GOAL_KEYS)
     if achieved.shape != desired.shape:
         raise UsageError(
             f"Hindsight swaps one goal for the other, but achieved_goal has shape {achieved.shape} and "
             f"desired_goal {desired.shape}. Give them one shape, or use buffer=replay."
         )
+    if achieved.dtype and desired.dtype and achieved.dtype.kind == "f" and desired.dtype.kind != "f":
+        raise UsageError(
+            f"Hindsight swaps one goal for the other, but a desired_goal of {desired.dtype} cannot hold an "
+            f"achieved_goal of {achieved.dtype}. Give them one dtype."
+        )
 
 
 def goal_functions(env: gymnasium.Env | VecEnv) -> GoalFunctions:
     """The env's functions, cut loose from its live state wherever that is in this process."""
-    find: Callable[[str], GoalFunction | None]
-    if not isinstance(env, VecEnv):
-        find = partial(_local, env)
-    elif local_envs := getattr(env.unwrapped, "envs", None):
-        find = partial(_local, local_envs[0])
+    if isinstance(env, VecEnv):
+        env = getattr(env.unwrapped, "envs", [env])[0]
+    if isinstance(env, VecEnv):
+        # A worker's compute_terminated is left alone: it may move the live goal, or raise and end the worker.
+        reward: GoalFunction | None = partial(_remote_reward, env) if env.has_attr("compute_reward") else None
+        terminated = None
     else:
-        find = partial(_remote, env)
-    reward = find("compute_reward")
+        reward, terminated = _local(env, "compute_reward"), _local(env, "compute_terminated")
     if reward is None:
         raise UsageError(
             "Hindsight needs the env to have compute_reward(achieved_goal, desired_goal, info). "
             "Add it, or use buffer=replay."
         )
-    return GoalFunctions(reward, find("compute_terminated"))
+    return GoalFunctions(reward, terminated, remote=isinstance(env, VecEnv))
 
 
-def _remote(env: VecEnv, name: str) -> GoalFunction | None:
-    return (lambda *args: env.env_method(name, *args, indices=[0])[0]) if env.has_attr(name) else None
+def _remote_reward(envs: VecEnv, *arguments: Any) -> Any:
+    try:
+        return envs.env_method("compute_reward", *arguments, indices=[0])[0]
+    except (EOFError, ConnectionError) as error:
+        raise UsageError(
+            "compute_reward raised in a worker, which ended it. Make it accept batches of goals, or give the "
+            "buffer an env in this process: model.replay_buffer.set_env(gymnasium.make(...))."
+        ) from error
 
 
 def _local(env: gymnasium.Env, name: str) -> GoalFunction | None:
     if not env.has_wrapper_attr(name):
         return None
     function = env.get_wrapper_attr(name)
-    if isinstance(function, types.MethodType):
-        function = types.MethodType(function.__func__, _detached(function.__self__))
     native = env.unwrapped.observation_space
+    if isinstance(function, types.MethodType):
+        native = getattr(function.__self__, "observation_space", native)  # a wrapper may have its own goals
+        function = types.MethodType(function.__func__, _detached(function.__self__))
     goal_space = native.spaces.get(ACHIEVED_GOAL) if isinstance(native, spaces.Dict) else None
     if isinstance(goal_space, spaces.Dict | spaces.Tuple):  # stored flat, so rebuilt for the env
         unflatten = partial(spaces.unflatten, goal_space)
         return lambda achieved, desired, info: function(unflatten(achieved), unflatten(desired), info)
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _detached(owner: Any) -> Any:

@@ -58,6 +58,8 @@ class EnvInterface:
             if not isinstance(space, LEAF_TYPES):
                 fix = "Set policy.action=per_node." if isinstance(space, spaces.Sequence) else "Use Box or Discrete."
                 raise UsageError(f"The action space {space} is not one action for the whole observation. {fix}")
+            if isinstance(space, spaces.MultiDiscrete):  # policies count from 0
+                return spaces.MultiDiscrete(space.nvec)
             return spaces.Discrete(space.n) if isinstance(space, spaces.Discrete) else space
         if not has_graph(self.observation_space):
             raise UsageError(f"policy.action={self.action} needs a graph observation. Use policy.action=graph.")
@@ -75,6 +77,11 @@ class EnvInterface:
             bound.reshape(limit, -1) if self._flat_rows else np.tile(bound.ravel(), (limit, 1))
             for bound in (row.low.astype(np.float32), row.high.astype(np.float32))
         )
+        if (low != low[0]).any() or (high != high[0]).any():
+            raise UsageError(
+                "policy.action=per_node needs the same action bounds for every node. "
+                "Wrap the env in Gymnasium's RescaleAction."
+            )
         return NodeRows(low, high)
 
     def observe(self, observations: Sequence[Any], call: Call) -> Arrays:
@@ -107,7 +114,7 @@ class EnvInterface:
             with torch.no_grad():
                 action = self.action_pipeline.forward({ACTION: rows}, Call(exploring))[ACTION].numpy()
         if per_node and not self._flat_rows:
-            row = space.feature_space if isinstance(space, spaces.Sequence) else space
+            row: Any = space.feature_space if isinstance(space, spaces.Sequence) else space
             action = np.asarray(action, row.dtype).reshape(len(action), *row.shape)
             action = action + row.start if isinstance(row, spaces.Discrete) else action
             return tuple(action) if isinstance(space, spaces.Sequence) and not space.stack else action

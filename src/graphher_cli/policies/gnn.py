@@ -167,4 +167,4 @@ class GnnDQNPolicy(GraphInputs, DQNPolicy):
 
     def make_q_net(self) -> Any:
         chooses_node = isinstance(self.action_space, NodeChoice)
-        return GraphQNetwork(self.action_network(1 if chooses_node else int(self.action_space.n)))  # type: ignore[attr-defined]
+        return GraphQNetwork(self.action_network(1 if chooses_node else spaces.flatdim(self.action_space)))

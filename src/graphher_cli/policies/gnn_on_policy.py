@@ -67,7 +67,7 @@ class GnnActorCriticPolicy(GraphInputs, ActorCriticPolicy):
         actions = self._choose(outputs, deterministic)
         log_prob = self._per_graph(self._distribution(outputs).log_prob(actions), graph)
         if not self.per_node:
-            actions = actions.reshape(-1, *self.action_space.shape)  # type: ignore[misc]
+            actions = actions.reshape(-1, *self.action_space.shape or ())
         elif not isinstance(obs, Batch):
             actions = self.pad_action(actions, batch, obs[NODES].shape[1])
         return actions, self.critic(graph), log_prob
@@ -85,4 +85,4 @@ class GnnActorCriticPolicy(GraphInputs, ActorCriticPolicy):
         )
 
     def predict_values(self, obs: Any) -> torch.Tensor:
-        return self.critic(self.inputs(obs, Call(exploring=True)))  # type: ignore[no-any-return]
+        return self.critic(self.inputs(obs, Call(exploring=True)))

@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from gymnasium import spaces
@@ -27,6 +27,12 @@ class GraphArchitecture:
     pooling: Pooling = "mean"
     context: bool = False  # after each layer, nodes also see the maximum over their whole graph
     layer_norm: bool = False
+
+    def __post_init__(self) -> None:
+        if self.depth < 1 or self.width < 1:
+            raise UsageError("policy.depth and policy.width must be 1 or more. For no edges, use layer=deep_set.")
+        if self.pooling not in get_args(Pooling):
+            raise UsageError(f"Unknown policy.pooling '{self.pooling}'. {suggest(self.pooling, get_args(Pooling))}")
 
 
 class GraphInput(NamedTuple):
@@ -64,7 +70,7 @@ def pool(values: torch.Tensor, structure: Structure, how: str) -> torch.Tensor:
     """(nodes, width) to (graphs, width); a graph with no nodes gives zeros."""
     from torch_geometric.utils import scatter
 
-    return scatter(values, structure.graph_of_node, 0, structure.n_nodes.shape[0], how)  # type: ignore[no-any-return]
+    return scatter(values, structure.graph_of_node, 0, structure.n_nodes.shape[0], how)
 
 
 class MessageLayer(nn.Module):
@@ -87,7 +93,7 @@ class MessageLayer(nn.Module):
         messages = self.message(hidden.relu())
         received = x.new_zeros((x.shape[0], messages.shape[1]))
         received = received.scatter_add(0, target[:, None].expand_as(messages), messages)
-        return self.update(torch.cat([x, received], dim=1))  # type: ignore[no-any-return]
+        return self.update(torch.cat([x, received], dim=1))
 
 
 class NodeLayer(nn.Linear):
@@ -108,8 +114,8 @@ class PygLayer(nn.Module):
         known = {"gatv2": pyg.GATv2Conv, "gine": pyg.GINEConv, "sage": pyg.SAGEConv}
         if name not in known and "." not in name:
             raise UsageError(f"Unknown policy.layer '{name}'. {suggest(name, LAYERS)}")
-        layer_class = known.get(name) or import_target(name, pyg.MessagePassing)
-        accepted = inspect.signature(layer_class.__init__).parameters  # type: ignore[misc]
+        layer_class: Any = known.get(name) or import_target(name, pyg.MessagePassing)
+        accepted = inspect.signature(layer_class.__init__).parameters
         self.uses_edges = "edge_dim" in accepted and bool(edge_width or "nn" in accepted)
         if self.uses_edges:
             kwargs["edge_dim"] = max(edge_width, 1)
@@ -128,9 +134,9 @@ class PygLayer(nn.Module):
     def forward(self, x: torch.Tensor, edge_index: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
         x = self.embed(x)
         if not self.uses_edges:
-            return x + self.layer(x, edge_index)  # type: ignore[no-any-return]
+            return x + self.layer(x, edge_index)
         edges = edges if edges.shape[1] else edges.new_zeros((edges.shape[0], 1))
-        return x + self.layer(x, edge_index, edge_attr=edges)  # type: ignore[no-any-return]
+        return x + self.layer(x, edge_index, edge_attr=edges)
 
 
 class GraphNetwork(nn.Module):
@@ -192,4 +198,4 @@ class GraphNetwork(nn.Module):
             if self.sees_size:
                 parts.append(structure.n_nodes[:, None].float().log1p() - 2)
             x = self.graph(torch.cat(parts, dim=1)).relu()
-        return self.output(x)  # type: ignore[no-any-return]
+        return self.output(x)

@@ -70,7 +70,7 @@ class AveragedActor(PipelinePolicy):
 
     def network_action(self, inputs: Any, deterministic: bool) -> torch.Tensor:
         actor: Any = self.actor_average if deterministic and self.actor_averaging else self.actor
-        return actor(inputs)  # type: ignore[no-any-return]
+        return actor(inputs)
 
 
 class MlpTD3Policy(FlatInputs, AveragedActor, CriticOptions, TD3Policy):
@@ -107,7 +107,7 @@ class MlpActorCriticPolicy(FlatInputs, ActorCriticPolicy):
 
     def predict_values(self, obs: Any) -> torch.Tensor:
         latent = self.mlp_extractor.forward_critic(self.inputs(obs, Call(exploring=True)))
-        return self.value_net(latent)  # type: ignore[no-any-return]
+        return self.value_net(latent)
 
     def network_action(self, inputs: Any, deterministic: bool) -> torch.Tensor:
         return self._distribution(inputs).get_actions(deterministic)

@@ -124,7 +124,9 @@ class Batch(dict[str, torch.Tensor]):
 def to_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
     """Floats become float32; integers keep their type, so that indices stay exact."""
     dtype = np.float32 if array.dtype.kind == "f" else array.dtype
-    return torch.from_numpy(np.array(array, dtype=dtype, order="C", copy=None)).to(device)
+    # One row of a record's field counts as contiguous, yet keeps the record's stride, which torch refuses.
+    copy = None if array.ndim and len(array) > 1 else True
+    return torch.from_numpy(np.array(array, dtype=dtype, order="C", copy=copy)).to(device)
 
 
 def real_rows(counts: torch.Tensor, limit: int) -> torch.Tensor:
@@ -139,6 +141,8 @@ def pack(space: spaces.Dict, padded: Mapping[str, torch.Tensor]) -> Batch:
         leaf = space.spaces.get(key)
         if isinstance(leaf, Rows):
             value = value[real_rows(padded[COUNTS][:, leaf.column], value.shape[1])]
+        elif leaf is not None and leaf.shape == () and value.dim() == 2:  # SB3's buffers give scalars an axis
+            value = value[:, 0]
         batch[key] = value.float() if value.dtype == torch.float64 else value
     return batch
 
