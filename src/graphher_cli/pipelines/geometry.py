@@ -69,14 +69,14 @@ class Frame(Piece):
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         source, (x, y) = batch[self.key].float(), self.heading
-        angle = call.shared[self.name] = torch.atan2(source[:, y], source[:, x])[:, None]
+        angle = call.shared[self.scope + self.name] = torch.atan2(source[:, y], source[:, x])[:, None]
         return batch | {key: self._turn(key, batch[key].float(), angle) for key in self._keys} | {HEADING: angle}
 
     def action_to_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
-        return self._turn(ACTION, action, call.shared[self.name])
+        return self._turn(ACTION, action, call.shared[self.scope + self.name])
 
     def action_from_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
-        return self._turn(ACTION, action, -call.shared[self.name]).clamp(-1, 1)
+        return self._turn(ACTION, action, -call.shared[self.scope + self.name]).clamp(-1, 1)
 
 
 class DerivedFeatures(Piece):

@@ -43,7 +43,7 @@ class FrameStack(ObservationPiece):
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         output = dict(batch)
         for key, leaf in self.leaves.items():
-            slot, frame = f"{self.name}/{key}", features(leaf, batch[key])[:, None]
+            slot, frame = f"{self.scope}{self.name}/{key}", features(leaf, batch[key])[:, None]
             earlier = recall(call, slot, frame.expand(-1, self.frames, -1))
             output[key] = call.history[slot] = torch.cat([earlier[:, 1:], frame], dim=1)
         return output
@@ -70,6 +70,6 @@ class TimeFeature(Piece):
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         assert self.max_steps is not None
-        steps = recall(call, self.name, torch.zeros(len(batch[self._row_key]), 1))
-        call.history[self.name] = steps + 1
+        steps = recall(call, self.scope + self.name, torch.zeros(len(batch[self._row_key]), 1))
+        call.history[self.scope + self.name] = steps + 1
         return batch | {"time_left": (1 - steps / self.max_steps).clamp(min=0)}

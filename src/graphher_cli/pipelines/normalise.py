@@ -94,7 +94,7 @@ class Normalise(Piece):
                 moments.observe(batch[key].float())
         output = dict(batch)
         for key, moments in self._moments_of.items():
-            output[key] = (batch[key] - moments.centre).mul_(moments.scale).clamp_(-self.clip, self.clip)
+            output[key] = (batch[key].float() - moments.centre).mul_(moments.scale).clamp_(-self.clip, self.clip)
         return output
 
     def reset_state(self) -> None:

@@ -44,6 +44,7 @@ class Piece(torch.nn.Module):
     has_history: ClassVar[bool] = False
     turns_actions: ClassVar[bool] = False  # it overrides the two action methods
     name: str = ""
+    scope: str = ""  # the names of the nested pipelines around it, which keep its slots in a `Call` apart
     arguments: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:

@@ -75,13 +75,15 @@ class Pipeline(Piece):
         root, before = self, self._pieces
         while root._owners:
             root = root._owners[0]
+        state = root.get_state() if root._spaces else {}
         self._pieces = pieces
         try:
             if root._spaces:
                 root.output_space(root._spaces[0])
-        except UsageError:
+        except Exception:
             self._pieces = before
             root.output_space(root._spaces[0])
+            root.set_state(state)
             raise
         self._modules.clear()
         self._modules.update({piece.name: piece for piece in pieces})
@@ -130,8 +132,9 @@ class Pipeline(Piece):
             piece.bind(env)
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
-        derived = [space]
+        derived = [dict_space(space.spaces)]
         for piece in self:
+            piece.scope = f"{self.scope}{self.name}/" if self._owners else ""
             output = piece.output_space(derived[-1])
             if not isinstance(output, spaces.Dict):
                 raise UsageError(f"Piece '{piece.name}': output_space must return a Dict, not {output!r}.")

@@ -63,6 +63,8 @@ def _from_spec(spec: Spec, where: str, trust_code: bool) -> Pipeline:
             raise UsageError(f"{where}.{name} must hold the piece's arguments ({{}} for none), or be null.")
         arguments = dict(entry)
         before, after = arguments.pop("before", None), arguments.pop("after", None)
+        if before is not None and after is not None:
+            raise UsageError(f"{where}.{name} has both before and after. Set one of them to null.")
         pipeline.append(_piece(name, arguments, f"{where}.{name}", trust_code), name)
         moves.append((name, before, after))
     for name, before, after in moves:
