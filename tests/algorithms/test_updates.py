@@ -1,0 +1,211 @@
+"""The tuned updates beside SB3's own, and the hand-written gradients beside autograd's."""
+
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from torch import nn
+from toy_goal_envs import make
+
+from graphher_cli import algorithms
+from graphher_cli.algorithms.gradients import ActorPass, CriticPass, GaussianActorPass
+from graphher_cli.algorithms.optimising import widened_bounds
+from graphher_cli.buffers import HindsightReplayBuffer
+
+BATCH, UPDATES = 16, 6
+
+
+class Batches:
+    """Hands out the same transitions in the same order, however many are asked for at once."""
+
+    def __init__(self, env, discounts=False):
+        generator, rows, self.at = torch.Generator().manual_seed(0), BATCH * UPDATES, 0
+        width = env.observation_space.shape[0]
+
+        def uniform(columns):
+            return torch.rand(rows, columns, generator=generator) * 2 - 1
+
+        actions = (uniform(1) > 0).long() if isinstance(env.action_space, spaces.Discrete) else uniform(2)
+        dones, rewards = (uniform(1) > 0.6).float(), 30 * uniform(1)
+        self.columns = (
+            uniform(width),
+            actions,
+            uniform(width),
+            dones,
+            rewards,
+            uniform(1).abs() if discounts else None,
+        )
+
+    def sample(self, count, env=None):
+        self.at += count
+        return ReplayBufferSamples(*(c if c is None else c[self.at - count : self.at].clone() for c in self.columns))
+
+
+class Normed(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, space.shape[0])
+        self.norm = nn.BatchNorm1d(space.shape[0])
+
+    def forward(self, observations):
+        return self.norm(observations)
+
+
+def build(algorithm, discounts=False, policy=None, **options):
+    discrete = issubclass(algorithm, sb3.DQN)
+    env = gym.make("CartPole-v1") if discrete else gym.wrappers.FlattenObservation(make("Puck"))
+    options = {
+        "learning_rate": 1e-2,
+        "buffer_size": 100,
+        "policy_kwargs": {"net_arch": [12, 8], **(policy or {})},
+    } | options
+    model = algorithm("MlpPolicy", env, seed=0, device="cpu", **options)
+    model.set_logger(Logger(None, []))
+    model.replay_buffer = Batches(env, discounts)
+    return model
+
+
+def trained(model, updates=UPDATES):
+    torch.manual_seed(1)
+    model.train(updates, BATCH)
+    return model.policy.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("DDPG", {}),
+        ("DDPG", {"discounts": True, "policy": {"activation_fn": nn.Tanh}}),
+        ("TD3", {}),
+        ("TD3", {"policy": {"activation_fn": nn.ELU, "n_critics": 3}}),
+        ("TD3", {"policy": {"optimizer_class": torch.optim.RMSprop}}),
+        ("TD3", {"policy": {"features_extractor_class": Normed}}),
+        ("SAC", {}),
+        ("SAC", {"discounts": True, "ent_coef": 0.3, "target_update_interval": 2, "policy": {"n_critics": 3}}),
+        ("SAC", {"use_sde": True}),
+        ("TQC", {}),
+        ("TQC", {"use_sde": True, "discounts": True}),
+        ("DQN", {}),
+        ("DQN", {"discounts": True, "max_grad_norm": 0.05}),
+    ],
+)
+def test_with_extras_off_the_tuned_update_learns_sb3s_parameters(name, options):
+    stock = build(getattr(sb3_contrib if name == "TQC" else sb3, name), **options)
+    ours = build(getattr(algorithms, name), **options)
+    initial = copy.deepcopy(stock.policy.state_dict())
+    ours.policy.load_state_dict(initial)
+    expected, found = trained(stock), trained(ours)
+    torch.testing.assert_close(dict(found), dict(expected), atol=1e-4, rtol=1e-3)
+    assert all(not torch.equal(initial[key], found[key]) for key in found if "weight" in key and "target" not in key)
+    if getattr(stock, "log_ent_coef", None) is not None:
+        assert ours.log_ent_coef.item() == pytest.approx(stock.log_ent_coef.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["TD3", "TQC"])
+@pytest.mark.parametrize("policy", [{}, {"layer_norm": True, "n_critics": 4}, {"net_arch": [1, 5]}, {"net_arch": []}])
+def test_hand_written_critic_gradients_equal_autograds(name, policy):
+    critic = build(getattr(algorithms, name), policy=policy).critic
+    assert any(isinstance(layer, nn.LayerNorm) for layer in critic.modules()) == ("layer_norm" in policy)
+    with torch.no_grad():
+        for parameter in critic.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    inputs, actions, results = torch.randn(9, 6), torch.randn(9, 2), []
+    for by_hand in (True, False):
+        passes = CriticPass(critic, by_hand)
+        assert (passes._stacks is not None) == by_hand
+        values = passes.forward(inputs, actions, track=True)
+        grads = [value.cos() for value in values]
+        of_parameters = passes.parameter_gradients(grads)
+        passes.forward(inputs, actions, track=True)
+        results.append([values, of_parameters, passes.action_gradient(grads)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_hand_written_actor_gradients_equal_autograds():
+    actor, gaussian = build(algorithms.TD3).actor, build(algorithms.SAC).actor
+    with torch.no_grad():
+        gaussian.log_std.bias.copy_(torch.tensor([2.0, -1.0]))  # some rows meet the clamp
+    inputs, grad, results = torch.randn(30, 6), torch.randn(30, 2), []
+    for by_hand in (True, False):
+        plain, soft = ActorPass(actor, by_hand), GaussianActorPass(gaussian, by_hand)
+        torch.manual_seed(0)
+        outputs = plain.forward(inputs, track=True), soft.forward(inputs, track=True)
+        results.append([outputs, plain.parameter_gradients(grad), soft.parameter_gradients(grad, 0.01)])
+    torch.testing.assert_close(*results, atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["DDPG", "SAC", "TQC"])
+def test_the_actor_has_a_learning_rate_of_its_own(name):
+    model = build(getattr(algorithms, name), actor_learning_rate=1e-4, learning_rate=lambda left: 1e-2 * left)
+    model._current_progress_remaining = 0.5
+    before = copy.deepcopy(model.policy.state_dict())
+    after = trained(model, 1)
+    for network, rate in (("actor.", 5e-5), ("critic.", 5e-3)):  # Adam's first step is the learning rate
+        moved = max((after[key] - before[key]).abs().max() for key in after if key.startswith(network))
+        assert moved == pytest.approx(rate, rel=0.01)
+
+
+def test_the_action_penalty_adds_the_mean_squared_action_to_the_actors_loss():
+    model = build(algorithms.DDPG, action_penalty=3.0, policy={"optimizer_class": torch.optim.SGD})
+    actor, inputs = copy.deepcopy(model.actor), model.replay_buffer.columns[0][:BATCH]
+    trained(model, 1)
+    actions = actor(inputs)
+    (3 * actions.square().mean() - model.critic(inputs, actions)[0].mean()).backward()
+    expected = [parameter - 1e-2 * parameter.grad for parameter in actor.parameters()]
+    torch.testing.assert_close(list(model.actor.parameters()), expected)
+
+
+def test_deterministic_actions_come_from_the_averaged_actor():
+    model, weights = build(algorithms.DDPG, policy={"actor_averaging": 0.01}), []
+    for _ in range(3):
+        weights.append(trained(model, 1)["actor.mu.0.weight"].clone())
+    torch.testing.assert_close(model.policy.actor_average.mu[0].weight, torch.stack(weights).mean(0))
+    expected = 2 * model.policy.actor_average(torch.ones(1, 6))[0].detach()
+    assert np.allclose(model.predict(np.ones(6), deterministic=True)[0], expected, atol=1e-6)
+
+
+def test_double_q_values_the_online_networks_choice_with_the_target_network():
+    model = build(algorithms.DQN, double_q=True)
+    with torch.no_grad():
+        model.q_net_target.q_net[-1].weight.mul_(-20)
+        states, actions, following, dones, rewards = (column[:BATCH] for column in model.replay_buffer.columns[:5])
+        later = model.q_net_target(following).gather(1, model.q_net(following).argmax(1, keepdim=True))
+        loss = nn.functional.smooth_l1_loss(
+            model.q_net(states).gather(1, actions), rewards + 0.99 * (1 - dones) * later
+        )
+    trained(model, 1)
+    assert model.logger.name_to_value["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "bounds"),
+    [("Puck", {}, (-10, 0)), ("Puck", {"ends": True}, (-10, 0)), ("Dials", {"size": 3}, (0, 1))],
+)
+def test_q_bounds_follow_the_envs_rewards_and_endings(name, kwargs, bounds):
+    algorithm = algorithms.DQN if name == "Dials" else algorithms.DDPG
+    model = algorithm(
+        "MultiInputPolicy", make(name, **kwargs), gamma=0.9, bound_targets=True, learning_starts=99, train_freq=100,
+        replay_buffer_class=HindsightReplayBuffer, policy_kwargs={"net_arch": [8]}, gradient_steps=100, seed=0,
+    )  # fmt: skip
+    assert model.learn(100).value_bounds == pytest.approx(bounds, abs=1e-4)
+
+
+def test_q_bounds_of_an_env_that_pays_for_staying_and_of_one_with_no_discount():
+    rewards, nothing = torch.tensor([0.0, 1.0]), (np.inf, -np.inf)
+    assert widened_bounds(nothing, rewards, torch.tensor([0.9, 0.9])) == pytest.approx((0, 10))
+    assert widened_bounds(nothing, rewards, torch.tensor([1.0, 0.0])) == (-np.inf, np.inf)
+
+
+def test_bounded_targets_ignore_a_target_network_that_has_run_away():
+    model = build(algorithms.DDPG, bound_targets=True, gamma=0.5)
+    with torch.no_grad():
+        model.critic_target.qf0[-1].bias.fill_(1e6)
+    trained(model, 1)
+    assert model.logger.name_to_value["train/critic_loss"] < 61**2
