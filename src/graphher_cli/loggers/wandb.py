@@ -65,9 +65,20 @@ class WandbLogger:
         if mode == "offline":
             say(f"W&B logs offline. To upload: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*")
         self._run.define_metric("*", step_metric="step")
-        # W&B cannot forget, so steps that a resumed run repeats are not sent again.
+        # W&B cannot forget, so steps that a resumed run repeats are not sent again. The marker moves only on
+        # closing, since a kill loses what the client has buffered; a server says itself how far it has got.
         self._folder, self._marker = folder, StepMarker(folder / "wandb")
-        self.logged_step = self._marker.read()
+        self.logged_step = max(self._marker.read(), self._run.step - 1 if self._run.resumed else -1)
+        self._open_stretch = folder / "wandb" / "open_stretch"
+        self._set_killed_stretch_aside()
+        self._open_stretch.write_text(Path(self._run.dir).parent.name)
+
+    def _set_killed_stretch_aside(self) -> None:
+        """Out of `wandb sync`'s way: nobody knows where its file ends, so all of its rows are logged again."""
+        name = self._open_stretch.read_text() if self._open_stretch.exists() else ""
+        for stretch in self._open_stretch.parent.glob("offline-run-*"):
+            if stretch.name == name and not stretch.samefile(Path(self._run.dir).parent):
+                stretch.rename(stretch.with_name(f"killed-{name}"))
 
     def write(self, row: Mapping[str, float]) -> None:
         import wandb
@@ -78,7 +89,8 @@ class WandbLogger:
         # Left to itself, each offline stretch would count from 0, and the stretches collide once synced.
         self._run.log(values, step=int(row["step"]), commit=True)
         self.logged_step = row["step"]
-        self._marker.write(self.logged_step)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+        self._marker.write(self.logged_step)
+        self._open_stretch.unlink(missing_ok=True)

@@ -1,0 +1,195 @@
+"""Real TensorBoard files and the real W&B client, offline, read back with their own tools."""
+
+import csv
+import io
+import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import wandb
+import yaml
+from gymnasium import spaces
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import graphher_cli
+from graphher_cli.cli.main import exit_status
+from graphher_cli.envs.tape import Tape
+from graphher_cli.loggers.tensorboard import TensorBoardLogger
+from graphher_cli.runs.folder import RunFolder
+
+COUNTS = [f"result/{name}" for name in ("success", "failed", "truncated", "terminated", "episodes")]
+RUN = Path("a run")
+TRAIN = ["env=gym", "env.id=LoggedCoin-v0", "algo=a2c", "algo.n_steps=10", "n_envs=1", f"run_dir={RUN}"]
+TRAIN += ["total_steps=60", "log.every=10", "eval.episodes=0", "checkpoint.every=20"]
+BOTH = "logger=[tensorboard,wandb]"
+
+
+class Coin(gymnasium.Env):
+    """Ends in each of the four ways."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+
+    def __init__(self, render_mode=None):
+        self.render_mode, self.steps = render_mode, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        ended, won = self.np_random.random(2) < (0.3, 0.5)
+        return np.zeros(1, np.float32), float(action), bool(ended), False, {"is_success": won}
+
+    def render(self):
+        return np.full((48, 48, 3), 60 * self.steps % 256, np.uint8)
+
+
+gymnasium.register("LoggedCoin-v0", Coin, max_episode_steps=3)
+
+
+@pytest.fixture(autouse=True)
+def own_wandb(monkeypatch, tmp_path):
+    """No key, no settings of the user's, and for a server a local socket that must stay unused."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "NETRC"):
+            monkeypatch.delenv(name, raising=False)
+        for name in ("HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+            monkeypatch.setenv(name, str(tmp_path))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        yield
+        wandb.teardown()
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def csv_counts():
+    with (RUN / "metrics.csv").open() as file:
+        return [[int(row[key]) for key in ("step", *COUNTS)] for row in csv.DictReader(file)]
+
+
+def events():
+    return EventAccumulator(str(RUN / "tensorboard"), {"images": 0}).Reload()
+
+
+def tensorboard_counts():
+    found = events()
+    return [[row[0].step, *(point.value for point in row)] for row in zip(*map(found.Scalars, COUNTS), strict=True)]
+
+
+def leet(command, *options):
+    """The answer for each stretch of the run."""
+    files = sorted(RUN.glob("wandb/offline-run-*/*.wandb"))
+    program = [sys.executable, "-m", "wandb", "leet", command]
+    return [json.loads(subprocess.check_output([*program, *options, str(file)])) for file in files]
+
+
+def wandb_counts():
+    stretches = leet("history", "--keys", "step,result/*")
+    rows = [row for stretch in stretches for row in stretch["rows"]]
+    assert {stretch["run_id"] for stretch in stretches} == {RunFolder(RUN).read_info()["id"]}
+    assert all(row["_step"] == row["step"] for row in rows)  # so that stretches do not overlap once synced
+    return [[row[key] for key in ("step", *COUNTS)] for row in rows]
+
+
+def without_empty(config):
+    """leet leaves out empty sections."""
+    values = {key: without_empty(value) if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in values.items() if value != {}}
+
+
+def test_both_at_once_hold_the_config_the_counts_and_the_videos():
+    graphher_cli.train([*TRAIN, BOTH, "eval.episodes=1", "eval.every=30", "eval.video=true"])
+    assert tensorboard_counts() == wandb_counts() == csv_counts()
+    assert np.sum(csv_counts(), axis=0).all()
+
+    config, (summary,) = RunFolder(RUN).read_config(), leet("summary")
+    assert without_empty(summary["config"]) == without_empty(config)
+    assert (summary["state"], summary["exit_code"]) == ("finished", 0)
+    assert yaml.safe_load(events().Tensors("config/text_summary")[-1].tensor_proto.string_val[0]) == config
+
+    images = events().Images("eval/video")
+    assert [image.step for image in images] == [30, 60]
+    assert Image.open(io.BytesIO(images[0].encoded_image_string)).n_frames > 1
+    sent = {path.read_bytes() for path in RUN.glob("wandb/offline-run-*/files/media/videos/eval/*.mp4")}
+    assert sent == {path.read_bytes() for path in RUN.glob("videos/*.mp4")}
+
+
+def test_no_key_means_offline_with_a_hint_and_no_prompt(monkeypatch, capsys):
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setattr("sys.stdin", None)
+    graphher_cli.train([*TRAIN, "logger=wandb"])
+    said = capsys.readouterr().err
+    assert "wandb login" in said
+    assert "wandb sync 'a run'/wandb/offline-run-*" in said
+    assert wandb_counts() == csv_counts()
+
+
+def crash():
+    raise OSError("it broke")
+
+
+@pytest.mark.parametrize(
+    ("trap", "status", "exit_codes"),
+    [(crash, 1, [1, 0]), (lambda: signal.raise_signal(signal.SIGTERM), 128 + signal.SIGTERM, [0, 0])],
+    ids=["crash", "signal"],
+)
+def test_a_resumed_run_is_the_same_run_with_no_gaps_or_repeats(trap, status, exit_codes, monkeypatch):
+    graphher_cli.train([*TRAIN, "total_steps=10"])
+    step = Tape.step_wait
+
+    def trapped_step(envs):
+        if (RUN / "metrics.csv").read_text().count("\n50,"):  # a row that no checkpoint holds yet
+            trap()
+        return step(envs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Tape, "step_wait", trapped_step)
+        assert exit_status(["resume", str(RUN), "total_steps=70", BOTH]) == status
+    assert exit_status(["resume", str(RUN), "total_steps=80"]) == 0
+    assert [row[0] for row in csv_counts()] == list(range(10, 81, 10))
+    assert tensorboard_counts() == wandb_counts() == csv_counts()
+    summaries = leet("summary")
+    assert [summary["exit_code"] for summary in summaries] == exit_codes
+    assert summaries[-1]["config"]["total_steps"] == 80
+
+
+def test_what_a_kill_takes_with_it_is_logged_again():
+    script = f"""
+import os, runpy, graphher_cli
+from graphher_cli.loggers.base import Loggers
+runpy.run_path({__file__!r})
+write = Loggers.write
+Loggers.write = lambda self, row: (write(self, row), row["step"] == 50 and os.kill(os.getpid(), 9))
+graphher_cli.train({[*TRAIN, BOTH]})
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert exit_status(["resume", str(RUN)]) == 0
+    assert len(csv_counts()) == 6
+    assert tensorboard_counts() == wandb_counts() == csv_counts()
+
+
+def test_a_stretch_without_the_loggers_is_filled_in():
+    graphher_cli.train([*TRAIN, BOTH, "total_steps=20"])
+    assert exit_status(["resume", str(RUN), "total_steps=40", "logger=csv"]) == 0
+    assert exit_status(["resume", str(RUN), "total_steps=60", BOTH]) == 0
+    assert len(csv_counts()) == 6
+    assert tensorboard_counts() == wandb_counts() == csv_counts()
+
+
+@pytest.mark.parametrize("method", ["__init__", "write", "close"])
+def test_a_failing_logger_stops_neither_training_nor_the_other_logger(method, monkeypatch, capsys):
+    monkeypatch.setattr(TensorBoardLogger, method, lambda *_, **__: crash())
+    graphher_cli.train([*TRAIN, BOTH])
+    assert RunFolder(RUN).read_info()["status"] == "finished"
+    assert capsys.readouterr().err.count("The TensorBoard logger failed (OSError: it broke)") == 1
+    assert wandb_counts() == csv_counts()
