@@ -93,7 +93,7 @@ def _config_choices(words: list[str]) -> Choices:
 def _run_choices(command: str, run: str) -> Choices:
     """The keys in the command's usage line, and those of the run that it may change."""
     usage = COMMANDS[command].usage
-    choices = {
+    choices: Choices = {
         key: values.split("|") if "|" in values else [] for key, values in re.findall(r"\[(\w+)=([^\]]*)\]", usage)
     }
     stored = _keys(Path(run, "config.yaml").expanduser())

@@ -1,4 +1,4 @@
-"""Finding an OpenGL back end with which MuJoCo can draw off screen."""
+"""Drawing off screen: an OpenGL back end that works for MuJoCo, and no display for pygame."""
 
 import contextlib
 import functools
@@ -28,26 +28,30 @@ def works(backend: str) -> bool:
         return False
 
 
+def _backend() -> tuple[str | None, str | None]:
+    """The back end to set, if any, and what to do if none works."""
+    if chosen := os.environ.get(VARIABLE):
+        return None, None if works(chosen) else f"{VARIABLE}={chosen} does not work here. Unset it for EGL. {INSTALL}"
+    if sys.platform != "linux":  # the system's own OpenGL needs no display server
+        return None, None
+    # OSMesa is never picked, since it crashes beside CUDA builds of torch.
+    backend = next(filter(works, ["egl", "glfw"] if os.environ.get("DISPLAY") else ["egl"]), None)
+    return backend, None if backend else f"MuJoCo needs OpenGL to draw, and EGL does not work here. {INSTALL}"
+
+
 @contextlib.contextmanager
-def working_backend() -> Iterator[str | None]:
-    """Sets MUJOCO_GL for a while, unless the user has. Gives None, or what to do if MuJoCo cannot draw.
+def off_screen() -> Iterator[str | None]:
+    """Sets, for a while, the variables that the user has not. Gives None, or what to do if MuJoCo cannot draw.
 
     That is not an error yet, because many envs draw without OpenGL.
     """
-    if chosen := os.environ.get(VARIABLE):
-        yield None if works(chosen) else f"{VARIABLE}={chosen} does not work here. Unset it, or install it. {INSTALL}"
-        return
-    if sys.platform != "linux":  # the system's own OpenGL needs no display server
-        yield None
-        return
-    # OSMesa is never picked, since it crashes beside CUDA builds of torch.
-    candidates = ["egl", "glfw"] if os.environ.get("DISPLAY") else ["egl"]
-    backend = next(filter(works, candidates), None)
-    if backend is None:
-        yield f"MuJoCo needs OpenGL to draw, and EGL does not work here. {INSTALL}"
-        return
-    os.environ[VARIABLE] = backend
+    backend, problem = _backend()
+    # highway-env draws nothing under SDL's "dummy" video driver.
+    wanted = {VARIABLE: backend, "SDL_VIDEODRIVER": "offscreen", "SDL_AUDIODRIVER": "dummy"}
+    added = {name: value for name, value in wanted.items() if value and not os.environ.get(name)}
+    os.environ.update(added)
     try:
-        yield None
+        yield problem
     finally:
-        del os.environ[VARIABLE]
+        for name in added:
+            os.environ.pop(name, None)

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from graphher_cli.envs.gl import working_backend
+from graphher_cli.envs.gl import off_screen
 from graphher_cli.envs.outcomes import OUTCOME, Outcome
 from graphher_cli.envs.tasks.drawing import GREEN, INK, DrawnEnv
 from graphher_cli.errors import UsageError
@@ -117,7 +117,7 @@ def record(
 ) -> list[Outcome]:
     """Writes the episodes that `play` plays to the MP4 `path`, in an env that is built for the purpose."""
     with (
-        working_backend() as gl_problem,
+        off_screen() as gl_problem,
         contextlib.closing(_drawing_env(build)) as env,
         contextlib.ExitStack() as files,
     ):
