@@ -99,7 +99,7 @@ class JobPlanner:
     def place(self, jobs: list[Job]) -> None:
         """Gives each job the folder of the run that it continues, or a new one, and skips those that finished."""
         from graphher_cli.runs.folder import RunFolder
-        from graphher_cli.training.launch import require_continuable
+        from graphher_cli.training.continuing import is_done, require_continuable
 
         template = OmegaConf.to_container(self._config.hydra.sweep)["subdir"]  # type: ignore[index, call-overload]
         numbered = "job.num" in str(template) or "job.id" in str(template)
@@ -111,13 +111,13 @@ class JobPlanner:
             job.folder = job.folder or self._new_folder(job, numbered)
             folder = RunFolder(job.folder)
             stored = require_continuable(folder, job.settings)
-            if stored and folder.read_info()["status"] == "finished" and job.settings.total_steps <= stored.total_steps:
+            if stored and is_done(folder, stored, job.settings):
                 job.result = Result.read(job.folder, "skipped")
 
     def _match_runs(self, jobs: list[Job]) -> None:
         """By settings and not by position, which shifts when a sweep gains a value or a search goes on."""
         from graphher_cli.runs.folder import RunFolder
-        from graphher_cli.training.launch import differences
+        from graphher_cli.training.continuing import differences
 
         runs = (path.parent for path in sorted(self._sweep.path.rglob("run.json")))
         free = {run: _identity(RunFolder(run).read_config()) for run in runs if run not in self._taken}

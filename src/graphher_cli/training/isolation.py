@@ -33,6 +33,7 @@ def import_training_stack() -> None:
     # Otherwise a library that asks for CUDA on import starts the driver, which a fork then cannot use.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     importlib.import_module("graphher_cli.training.launch")
+    importlib.import_module("torch._dynamo")  # every optimiser does, which would cost each fork a second
 
 
 def _flush() -> None:
