@@ -3,30 +3,17 @@
 import contextlib
 import io
 import logging
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import onnx
 import onnxruntime
 import torch
-from onnxscript import opset18 as op
 
 from graphher_cli.pipelines.piece import Tensors
+from graphher_cli.reports.onnx_operations import TRANSLATIONS
 
 OPSET = 18  # the first whose ScatterElements takes a maximum
-
-
-def _atan2(y: Any, x: Any) -> Any:
-    """ONNX has none, and the exporter's own differs from torch's on the axes, where resting objects lie."""
-    zero, one, pi = (op.CastLike(op.Constant(value_float=value), y) for value in (0.0, 1.0, math.pi))
-
-    def negative(value: Any) -> Any:  # -0.0 too
-        return op.Or(op.Less(value, zero), op.Less(op.Div(one, value), zero))
-
-    angle = op.Where(op.Equal(y, zero), zero, op.Atan(op.Div(y, x)))
-    return op.Where(negative(x), op.Add(angle, op.Where(negative(y), op.Neg(pi), pi)), angle)
 
 
 @contextlib.contextmanager
@@ -67,7 +54,7 @@ def convert(
             input_names=list(example),
             output_names=list(outputs),
             opset_version=OPSET,
-            custom_translation_table={torch.ops.aten.atan2.default: _atan2},
+            custom_translation_table=TRANSLATIONS,
             dynamo=True,
             verbose=False,
         )

@@ -41,7 +41,7 @@ def _arrays(key: str, path: Path, space: spaces.Space, axis: str | None, inner: 
         yield Input(".".join(map(str, (key, *inner))), key, (*path, *inner), space, axis)
 
 
-def _graph_parts(graph: Any) -> tuple[Any, Any, Any]:
+def _graph_parts(graph: Any) -> Any:
     """A PyG `Data` in the order of a `GraphInstance`."""
     named = (getattr(graph, name, None) for name in ("edge_attr", "edge_weight", "w"))
     links = None if graph.edge_index is None else graph.edge_index.T
@@ -89,9 +89,9 @@ class OnnxPolicy(torch.nn.Module):
         """One of the env's observations as the file's inputs."""
         if isinstance(observation, np.ndarray | np.void) and observation.dtype.names:
             observation = self.interface.env_observation_space.to_dict(observation)  # type: ignore[attr-defined]
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for entry in self.inputs:
-            value = observation
+            value: Any = observation
             for step in entry.path:
                 value = _graph_parts(value) if hasattr(value, "edge_index") else value
                 value = None if value is None else value[step]  # a graph with no edges
