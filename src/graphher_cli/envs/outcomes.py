@@ -50,7 +50,7 @@ class OutcomeRecorder(gymnasium.Wrapper):
         self.rule = rule
         self._length, self._return, self._ever = 0, 0.0, False
 
-    def reset(self, **kwargs: Any) -> Any:  # type: ignore[override]
+    def reset(self, **kwargs: Any) -> Any:
         self._length, self._return, self._ever = 0, 0.0, False
         return self.env.reset(**kwargs)
 

@@ -1,5 +1,6 @@
 """Bringing envs back to where they were, without pickling them: a seed per episode, and its actions."""
 
+import itertools
 from typing import Any
 
 import gymnasium
@@ -24,7 +25,7 @@ class SeededEpisodes(gymnasium.Wrapper):
         super().__init__(env)
         self._stream, self._episode = (seed, TRAINING, index), 0
 
-    def reset(self, **kwargs: Any) -> Any:  # type: ignore[override]
+    def reset(self, **kwargs: Any) -> Any:
         self._episode += 1
         return self.env.reset(seed=episode_seed(*self._stream, self._episode - 1))
 
@@ -71,8 +72,8 @@ class Tape(VecEnvWrapper):
         observations: Any
         observations, rewards, dones, infos = self.venv.step_wait()
         _require_finite({"reward": rewards, **observations})
-        for env in dones.nonzero()[0]:
-            _require_finite(infos[env]["terminal_observation"])
+        for info in itertools.compress(infos, dones):
+            _require_finite(info["terminal_observation"])
         self.steps += self.num_envs
         self._observations = observations
         for env, done in enumerate(dones):

@@ -104,7 +104,7 @@ class RunFolder:
         if not path.exists():
             raise UsageError(f"'{self.path}' has no saved model yet. Continue it with graphher resume.")
         try:
-            return load_tree(path)  # type: ignore[no-any-return]
+            return load_tree(path)
         except Damaged as error:
             raise UsageError(
                 f"'{path}' is damaged ({error}). graphher resume writes it again from the checkpoint."
