@@ -49,22 +49,27 @@ class Frame(Piece):
         return dict_space(space.spaces | turned | {HEADING: spaces.Box(-torch.pi, torch.pi, (1,))})
 
     def _map(self, key: str, size: int, device: torch.device) -> torch.Tensor:
-        """Rows 0 to size - 1: a quarter turn clockwise. Then which values are vectors, and which angles."""
+        """Rows 0 to size - 1: a quarter turn clockwise. Then what is kept, what is multiplied by the cosine,
+        and which values are angles."""
         if (key, device) not in self._maps:
-            rows = [[0.0] * size for _ in range(size + 2)]
+            rows = [[0.0] * size for _ in range(size + 3)]
+            kept, by_cosine, angles = rows[size:]
+            kept[:] = [1.0] * size
             for x, y in self.vectors.get(key, []):
                 self.require_indices(key, (x, y), size)
-                rows[y % size][x], rows[x % size][y], rows[size][x], rows[size][y] = 1, -1, 1, 1
+                rows[y % size][x], by_cosine[x], kept[x], kept[y] = 1, 1, 0, 0
+                # The heading's own y is left at exactly 0, or later pieces would enlarge its rounding error.
+                if (key, x, y) != (self.key, *self.heading):
+                    rows[x % size][y], by_cosine[y] = -1, 1
             for index in self.angles.get(key, []):
-                rows[size + 1][index] = 1
+                angles[index] = 1
             self._maps[key, device] = torch.tensor(rows, device=device)
         return self._maps[key, device]
 
     def _turn(self, key: str, value: torch.Tensor, angle: torch.Tensor) -> torch.Tensor:
         """`value` as seen from a frame that is turned by `angle`."""
         rows = self._map(key, value.shape[1], value.device)
-        turned = torch.addcmul(value, value * rows[-2], angle.cos() - 1)
-        turned = torch.addcmul(turned, value @ rows[:-2], angle.sin())
+        turned = torch.addcmul(value * torch.addcmul(rows[-3], rows[-2], angle.cos()), value @ rows[:-3], angle.sin())
         return turned - angle * rows[-1] if key in self.angles else turned
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:

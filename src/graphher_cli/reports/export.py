@@ -21,8 +21,8 @@ from graphher_cli.training.console import warn
 from graphher_cli.training.launch import torch_threads
 from graphher_cli.training.saved_run import SavedRun
 
-# Rounding differs by 1e-6 or so, and by up to 1e-4 behind a `frame` piece. Relative, for actions above 1.
-TOLERANCE = 1e-3
+# Rounding differs by 1e-6 or so. Relative, for actions above 1.
+TOLERANCE = 1e-4
 TIE_SHARE = 0.01  # of discrete choices, which rounding may tip where two scores are level
 TRACED_GRAPH = (7, 13)  # sizes of 0 and 1 would be taken for constants
 SMALL_GRAPHS = ((1, 0), (2, 1), (5, 0), (12, 40))
