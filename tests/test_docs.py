@@ -1,4 +1,7 @@
-"""Each page's Python blocks, and the `graphher` lines of its shell blocks, run in order from an empty folder."""
+"""Each page's Python blocks, and the `graphher` lines of its shell blocks, run in order from an empty folder.
+
+`sh` blocks run as they are. In `bash` blocks training is cut short, and lines with placeholders are left out.
+"""
 
 import re
 import shlex
@@ -13,15 +16,22 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def shortened(words):
+    words = [re.sub(r"(?<=n_trials=)\d+|(?<=range\()\d+", "2", word) for word in words]
+    return [*words, "total_steps=50", "algo.n_steps=8", "eval.episodes=1"]
+
+
 def examples(page):
     for language, body in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE):
         if file_name := re.match(r"# ([\w/.-]+\.(?:py|yaml))\n", body):
             yield "file", (file_name[1], body)
         elif language == "python":
             yield "python", body
-        elif language == "sh":
-            lines = body.replace("\\\n", " ").splitlines()
-            yield from (("command", line) for line in lines if line.startswith("graphher "))
+        elif language in ("sh", "bash"):
+            for line in re.findall(r"(?:^|\.venv/bin/)graphher (.*)", body.replace("\\\n", " "), re.MULTILINE):
+                words = shlex.split(line, comments=True)
+                if not re.search(r"\b(RUN|DIR)\b", line):
+                    yield "command", shortened(words) if language == "bash" and words[0] == "train" else words
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
@@ -37,7 +47,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         elif kind == "python":
             exec(compile(example, page.name, "exec"), namespace)
         else:
-            assert exit_status(shlex.split(example, comments=True)[1:]) == 0, example
+            assert exit_status(example) == 0, example
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -7,9 +7,9 @@ import pytest
 import graphher_cli
 
 
-def evaluation(*overrides, which="last_eval"):
+def evaluation(*overrides):
     run = graphher_cli.train(["seed=0", "eval.every=null", "eval.episodes=20", *overrides])
-    return json.loads((run / "run.json").read_text())[which]
+    return json.loads((run / "run.json").read_text())["last_eval"]
 
 
 def test_the_bare_command_solves_fetch_reach():
@@ -27,8 +27,8 @@ def test_twenty_bits_are_learnt_with_hindsight_and_not_without(goals, low, high)
 
 
 def test_cartpole_is_balanced():
-    options = ("total_steps=25000", "eval.every=5000", "eval.episodes=3")
-    assert evaluation("env=cartpole", "buffer=rollout", *options, which="best_eval")["return"] > 300
+    options = ("eval.every=5000", "eval.episodes=3", "eval.stop_at=1")
+    assert evaluation("env=cartpole", "buffer=rollout", *options)["return"] >= 475
 
 
 def test_the_pendulum_swings_up():

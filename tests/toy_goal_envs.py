@@ -111,7 +111,7 @@ class MovesGoal(Puck):
         return False
 
 
-class Nested(Puck):
+class NestedGoals(Puck):
     def __init__(self):
         super().__init__()
         goal = spaces.Dict(x=spaces.Box(-1, 1, (1,)), y=spaces.Box(-1, 1, (1,)))

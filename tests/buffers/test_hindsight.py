@@ -158,7 +158,7 @@ def test_discrete_goals_are_relabelled_in_their_own_dtype(kind, dtype):
 
 
 def test_nested_goals_reach_compute_reward_nested():
-    sample = filled_buffer(AdaptedEnv(make("Nested"))).sample(100)
+    sample = filled_buffer(AdaptedEnv(make("NestedGoals"))).sample(100)
     assert torch.equal(sample.rewards, sparse(sample, 0.1))
 
 

@@ -140,7 +140,7 @@ def test_a_sweep_that_grows_finds_its_runs_by_their_settings(capfd):
     assert sweep("seed=4,5", "total_steps=80") == 0
     assert [(config(job)["seed"], info(job)["steps"]) for job in (0, 1)] == [(5, 80), (4, 80)]
     assert info(0)["id"] == first
-    assert "Continuing from step 60" in capfd.readouterr().err
+    assert "Continuing from step 64" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

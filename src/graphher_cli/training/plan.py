@@ -1,6 +1,7 @@
 """Everything that can be built and checked before a run starts."""
 
 import random
+import warnings
 from functools import partial
 from typing import Any, Self
 
@@ -84,7 +85,9 @@ class Plan:
         self.input_pipeline = self._input_pipeline()
         # A trial model on the real spaces finds every other fault of the config.
         trial = RecordVecEnv([lambda: AdaptedEnv(env, self.interface)])
-        policy = self._build_model(trial, "cpu").policy
+        with warnings.catch_warnings():  # SB3 would judge the batch size by the trial's single env
+            warnings.filterwarnings("ignore", "You have specified a mini-batch size")
+            policy = self._build_model(trial, "cpu").policy
         self.device = models.resolve_device(settings, policy)
         self._initial_weights = None
         if settings.init_from is not None and not resuming:
