@@ -2,7 +2,8 @@
 # FetchSlide. The goal is out of reach in x, so there is no mirror in x and positions stay absolute.
 tuning: fetch_slide_her_ddpg_mlp
 defaults: [parts/fetch_object, _self_]
-total_steps: 300_000
+total_steps: 500_000
+n_envs: 8 # one pass of the policy serves all eight
 pass_mark: {success_rate: 0.5}
 eval: {every: 50_000, episodes: 100}
 log: {every: 10_000}

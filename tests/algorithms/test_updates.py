@@ -152,12 +152,12 @@ def test_the_actor_has_a_learning_rate_of_its_own(name):
         assert moved == pytest.approx(rate, rel=0.01)
 
 
-def test_the_action_penalty_adds_the_mean_squared_action_to_the_actors_loss():
-    model = build(algorithms.DDPG, action_penalty=3.0, policy={"optimizer_class": torch.optim.SGD})
+@pytest.mark.parametrize(("penalty", "layers"), [("action_penalty", None), ("saturation_penalty", -1)])
+def test_a_penalty_adds_the_mean_squared_action_after_or_before_its_tanh_to_the_actors_loss(penalty, layers):
+    model = build(algorithms.DDPG, policy={"optimizer_class": torch.optim.SGD}, **{penalty: 3.0})
     actor, inputs = copy.deepcopy(model.actor), model.replay_buffer.columns[0][:BATCH]
     trained(model, 1)
-    actions = actor(inputs)
-    (3 * actions.square().mean() - model.critic(inputs, actions)[0].mean()).backward()
+    (3 * actor.mu[:layers](inputs).square().mean() - model.critic(inputs, actor(inputs))[0].mean()).backward()
     expected = [parameter - 1e-2 * parameter.grad for parameter in actor.parameters()]
     torch.testing.assert_close(list(model.actor.parameters()), expected)
 

@@ -11,6 +11,8 @@ from graphher_cli.algorithms.optimising import Follower, Stepper
 from graphher_cli.policies.gnn import GnnTD3Policy
 from graphher_cli.policies.mlp import MlpTD3Policy
 
+NEARLY_ONE = 1 - 1e-7
+
 
 class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
     """SB3's TD3. With the extras below left off, it learns the same parameters from the same batches.
@@ -18,6 +20,8 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
     :param actor_learning_rate: the actor's own rate; `learning_rate` is then the critics'.
     :param bound_targets: clamp Q-targets to the values that the rewards and endings seen so far allow.
     :param action_penalty: the weight of the mean squared action in the actor's loss.
+    :param saturation_penalty: the same for the action before its tanh. Unlike `action_penalty`, it still acts on
+        an action that is stuck at a bound, where the tanh passes no gradient.
     :param exploration_noise: the deviation of Gaussian noise on exploring actions, in [-1, 1] units.
     :param random_action_share: the share of exploring actions that are uniformly random.
     """
@@ -30,12 +34,13 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
         actor_learning_rate: float | None = None,
         bound_targets: bool = False,
         action_penalty: float = 0.0,
+        saturation_penalty: float = 0.0,
         exploration_noise: float = 0.0,
         random_action_share: float = 0.0,
         **kwargs: Any,
     ) -> None:
         self.actor_learning_rate, self.bound_targets = actor_learning_rate, bound_targets
-        self.action_penalty = action_penalty
+        self.action_penalty, self.saturation_penalty = action_penalty, saturation_penalty
         self.exploration_noise, self.random_action_share = exploration_noise, random_action_share
         super().__init__(*args, **kwargs)
 
@@ -73,6 +78,10 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
             grad = critic.action_gradient([torch.full_like(value, -1 / size)])
             if self.action_penalty:
                 grad = grad.add(actions, alpha=2 * self.action_penalty / actions.numel())
+            if self.saturation_penalty:
+                inside = actions.clamp(-NEARLY_ONE, NEARLY_ONE)
+                weight = 2 * self.saturation_penalty / actions.numel()
+                grad = grad.addcdiv(inside.atanh(), 1 - inside.square(), value=weight)
             actor_step.step(actor.parameter_gradients(grad))
             targets.step(self.tau)
             if average is not None:  # a plain mean at first, so that the initial weights leave no trace

@@ -16,6 +16,7 @@ from graphher_cli.envs.adapter import AdaptedEnv, padding_limits
 from graphher_cli.envs.factory import make_env
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, OutcomeRecorder, SuccessRule
+from graphher_cli.envs.shortcuts import take_shortcuts
 from graphher_cli.envs.tape import SeededEpisodes, Tape
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
 from graphher_cli.errors import UsageError, brief, suggest
@@ -39,8 +40,8 @@ def build_env(env: EnvSettings, seed: int, **more_kwargs: Any) -> gymnasium.Env:
 
 def _training_env(settings: Settings, interface: EnvInterface, rule: SuccessRule, index: int) -> gymnasium.Env:
     variants = settings.env.per_env_kwargs or [{}]
-    env = OutcomeRecorder(build_env(settings.env, settings.seed, **variants[index % len(variants)]), rule)
-    return SeededEpisodes(AdaptedEnv(env, interface), settings.seed, index)
+    env = take_shortcuts(build_env(settings.env, settings.seed, **variants[index % len(variants)]))
+    return SeededEpisodes(AdaptedEnv(OutcomeRecorder(env, rule), interface), settings.seed, index)
 
 
 class Plan:

@@ -95,6 +95,7 @@ class AlgoSettings(OpenSection):
     ent_coef: NonNegativeFloat | Annotated[str, Field(pattern=r"^auto(_0*\.?0*[1-9][\d.]*)?$")] | None = None
     target_entropy: float | Literal["auto"] | None = None
     action_penalty: NonNegativeFloat | None = None
+    saturation_penalty: NonNegativeFloat | None = None
     exploration_noise: NonNegativeFloat | None = None
     target_policy_noise: NonNegativeFloat | None = None
     target_noise_clip: NonNegativeFloat | None = None
