@@ -1,11 +1,12 @@
 # @package _global_
 # The U-maze, whether or not episodes end at the goal.
 tuning: point_maze_her_ddpg_mlp
-total_steps: 25_000
+total_steps: 20_000
+n_envs: 4
 pass_mark: {success_rate: 0.9}
-eval: {every: 12_500, episodes: 30}
+eval: {every: 10_000, episodes: 30}
 policy: {actor_averaging: 0.01}
-algo: {gamma: 0.98, n_steps: 3, gradient_steps: 25}
+algo: {gamma: 0.98, n_steps: 5, gradient_steps: 25, saturation_penalty: 0.02}
 pipeline:
   learner:
-    reward_scale: {scale: 10} # one reward of 1, far round the bend, would be lost beside the action penalty
+    reward_scale: {scale: 10} # one reward of 1, far round the bend, would be lost beside the penalty

@@ -9,6 +9,7 @@ algo:
   learning_rate: 2.0e-3
   final_learning_rate: 2.0e-4
   gamma: 0.85
+  action_penalty: 0.02
   train_freq: 30
   gradient_steps: 30
   learning_starts: 300

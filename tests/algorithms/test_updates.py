@@ -209,3 +209,13 @@ def test_bounded_targets_ignore_a_target_network_that_has_run_away():
         model.critic_target.qf0[-1].bias.fill_(1e6)
     trained(model, 1)
     assert model.logger.name_to_value["train/critic_loss"] < 61**2
+
+
+def test_q_bounds_start_afresh_once_the_env_proves_to_end_at_its_goal():
+    model = algorithms.DQN(
+        "MultiInputPolicy", make("Dials", size=12), gamma=0.9, bound_targets=True, learning_starts=39, train_freq=40,
+        replay_buffer_class=HindsightReplayBuffer, policy_kwargs={"net_arch": [8]}, gradient_steps=40, seed=0,
+        exploration_final_eps=1.0,
+    )  # fmt: skip
+    assert model.learn(40).value_bounds == pytest.approx((0, 10), abs=1e-4)
+    assert model.learn(2000, reset_num_timesteps=False).value_bounds == pytest.approx((0, 1), abs=1e-4)

@@ -4,7 +4,7 @@ tuning: any/her_ddpg_gnn
 algo:
   gamma: 0.95
   tau: 0.05
-  action_penalty: 0.02
+  saturation_penalty: 0.001
   exploration_noise: 0.2
   random_action_share: 0.2
   learning_starts: 500

@@ -27,6 +27,7 @@ from graphher_cli.spaces.graphs import COUNTS, NODES, Batch, NodeRows, row_shape
 
 GATHER_ROWS = 8192  # transitions in one gather: enough to spread its overhead, few enough for the cache
 UNBOUNDED = (-math.inf, math.inf)
+NO_VALUES_SEEN = (math.inf, -math.inf)
 
 
 class Minibatch(NamedTuple):
@@ -57,7 +58,7 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
 
     def __init__(self, *args: Any, overlap: bool = False, **kwargs: Any) -> None:
         self.overlap = overlap
-        self.value_bounds = (math.inf, -math.inf)
+        self.value_bounds, self._bounds_end_at_goal = NO_VALUES_SEEN, False
         self._scheduled_updates = 0
         super().__init__(*args, **kwargs)
 
@@ -134,6 +135,15 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
             decay = self.lr_schedule(self._current_progress_remaining) / self.lr_schedule(1)
             update_learning_rate(actor, self.actor_learning_rate * decay)
 
+    def _update_bounds(self, rewards: Tensor, discounts: Tensor) -> None:
+        buffer = self.replay_buffer
+        ends_at_goal = isinstance(buffer, HindsightReplayBuffer) and bool(buffer.contract.ends_on_success)
+        if ends_at_goal != self._bounds_end_at_goal:
+            # Until the first real success, staying at a goal seemed to pay for ever. Under the old bounds
+            # those values would linger, and the policy would shun the goal that now ends them.
+            self.value_bounds, self._bounds_end_at_goal = NO_VALUES_SEEN, ends_at_goal
+        self.value_bounds = widened_bounds(self.value_bounds, rewards, discounts)
+
     def _bounded(self, targets: Tensor) -> Tensor:
         return targets.clamp_(*self.value_bounds) if self.bound_targets else targets
 
@@ -154,7 +164,7 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
             actions, rewards = step[ACTION], step[REWARD]
         discounts = (1 - sample.dones) * (self.gamma if sample.discounts is None else sample.discounts)
         if self.bound_targets:
-            self.value_bounds = widened_bounds(self.value_bounds, rewards, discounts)
+            self._update_bounds(rewards, discounts)
         policy, call = self.policy, Call(learning=True)
         inputs = policy.minibatch_inputs(policy.pipeline.forward(now, call), size)
         actions = policy.pipeline.action_to_network(actions, call)

@@ -12,7 +12,7 @@ from stable_baselines3.common.save_util import recursive_getattr
 # Those that an algorithm lacks are skipped.
 ATTRIBUTES = (
     *("num_timesteps", "_n_updates", "_episode_num", "_current_progress_remaining", "_last_episode_starts"),
-    *("_scheduled_updates", "value_bounds", "_n_calls", "exploration_rate"),
+    *("_scheduled_updates", "value_bounds", "_bounds_end_at_goal", "_n_calls", "exploration_rate"),
 )
 
 
