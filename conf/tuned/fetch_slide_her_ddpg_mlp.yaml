@@ -14,6 +14,7 @@ algo:
   gradient_steps: 25
   final_learning_rate: 5.0e-5
   action_penalty: 0.1
+  saturation_penalty: null
   exploration_noise: 0.1
   random_action_share: 0.03
 buffer:

@@ -1,10 +1,11 @@
 # @package _global_
 # Spring networks: one round of messages is all that their physics needs.
+# Messages that saw the nodes' goals too failed at the hubs of larger trees.
 tuning: spring_network_her_ddpg_gnn
 total_steps: 4_500
 pass_mark: {success_rate: 0.95}
 eval: {every: 4_500, episodes: 100}
-policy: {depth: 1, actor_averaging: 0.02}
+policy: {layer: edge_sum, depth: 1, actor_averaging: 0.02}
 algo:
   learning_rate: 2.0e-3
   final_learning_rate: 2.0e-4
@@ -18,3 +19,5 @@ algo:
 pipeline:
   input:
     near_goal: {piece: close_up, before: normalise, key: relative_goal, scale: 0.05}
+    edge_offsets: {before: normalise}
+    select: {before: normalise, drop: [achieved_goal, desired_goal]}

@@ -30,12 +30,12 @@ def point_maze() -> None:
     save_curves("point_maze", runs)
 
 
-def at_equal_time(task: str, env_id: str, stages: int, episodes: int, **peer_arguments: object) -> None:
-    env, steps = make_env(env_id), preset_steps(f"env={task}")
+def at_equal_time(task: str, env_id: str, checkpoints: list[int], episodes: int, **peer_arguments: object) -> None:
+    env = make_env(env_id)
     ours = Ours(task, 0, env, [f"env={task}", "buffer=her"])
     peer, rows = Peer(f"{task}_sb3", 0, env, stock_her(sb3.SAC, env_id, **peer_arguments)), []
-    for stage in range(1, stages + 1):
-        mine = ours.at(steps * stage // stages, episodes)
+    for steps in checkpoints:
+        mine = ours.at(steps, episodes)
         theirs = peer.after(mine.cpu_seconds, episodes)
         rows.append([f"{mine.cpu_seconds:.0f} s", *(f"{p.success:.0%} at {p.steps:,} steps" for p in (mine, theirs))])
     table([f"{task}, CPU time", "graphher", "SB3 SAC+HER"], rows)
@@ -48,8 +48,8 @@ def parking() -> None:
     at_equal_time(
         "parking",
         "highway_env:parking-v0",
-        1,
-        50,
+        [preset_steps("env=parking")],
+        30,
         gamma=0.95,
         learning_rate=1e-3,
         learning_starts=501,
@@ -59,9 +59,8 @@ def parking() -> None:
 
 def hand_reach() -> None:
     """The peer has RL Zoo's FetchReach values, with SB3's default 2×256 network."""
-    at_equal_time(
-        "hand_reach", "HandReach-v3", 3, 50, normalise=True, gamma=0.95, learning_rate=1e-3, learning_starts=1000
-    )
+    zoo = {"normalise": True, "gamma": 0.95, "learning_rate": 1e-3, "learning_starts": 1000}
+    at_equal_time("hand_reach", "HandReach-v3", [10_000, 20_000, 30_000], 50, **zoo)
 
 
 if __name__ == "__main__":

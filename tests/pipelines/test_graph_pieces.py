@@ -11,7 +11,7 @@ from graphher_cli.envs.graph_layout import entity_layout
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.spec import build_pipeline, pipeline_spec
 from graphher_cli.spaces.features import as_dict_space
-from graphher_cli.spaces.graphs import COUNTS, EDGES, LINKS, NODES
+from graphher_cli.spaces.graphs import COUNTS, EDGES, LINKS, NODES, graph_spaces
 
 ENTITIES = {"hand": {"position": [0, 1], "features": [4]}, "puck": {"position": [2, 3], "features": [5, 6]}}
 GOAL = spaces.Box(-9, 9, (2,))
@@ -113,3 +113,16 @@ def test_bad_layouts_are_named(arguments, message):
 def test_body_graph_refuses_envs_without_a_body():
     with pytest.raises(UsageError, match="CartPole-v1 does not say where its joints are"):
         body_pipeline("CartPole-v1")
+
+
+def test_edge_offsets_run_from_target_to_source_within_each_graph():
+    pipeline = build_pipeline({"edge_offsets": {"indices": [1]}}, "input")
+    assert pipeline.output_space(spaces.Dict(graph_spaces(4, 9, 2)))["edge_offsets"].shape == (9, 1)
+    batch = {
+        NODES: torch.tensor([[0.0, 1], [0, 3], [0, 10], [0, 20], [0, 50]]),
+        LINKS: torch.tensor([[0, 1], [2, 0], [0, 1]]),
+        COUNTS: torch.tensor([[2, 1], [3, 2]]),
+    }
+    assert pipeline(batch)["edge_offsets"].tolist() == [[-2], [40], [-10]]
+    with pytest.raises(UsageError, match="a row per node"):
+        build_pipeline({"edge_offsets": {"key": "observation"}}, "input").output_space(SPACE)

@@ -18,7 +18,7 @@ HEADS = [
     *[(name, head) for name in ("DDPG", "TD3", "SAC", "TQC") for head in ("values", "value")],
     *[("DQN", "node"), ("DQN", "sign")],
 ]
-LAYERS = ["message", "gatv2", "gine", "sage", "deep_set", "torch_geometric.nn.TransformerConv"]
+LAYERS = ["message", "edge_sum", "gatv2", "gine", "sage", "deep_set", "torch_geometric.nn.TransformerConv"]
 
 
 def build(name, head="values", n_envs=3, max_nodes=8, policy=None, env=None, **options):
@@ -159,12 +159,12 @@ def test_messages_run_from_source_to_target_and_carry_edge_features(layer):
         changed[key][0] += 1
         return (np.abs(model.predict(changed)[0] - model.predict(graph)[0])[:3, 0] > 1e-7).tolist()
 
-    assert moved(NODES) == [True, layer != "deep_set", False]
+    assert moved(NODES) == [True, layer not in ("deep_set", "edge_sum"), False]
     assert moved(EDGES) == [False, layer not in ("deep_set", "sage"), False]
 
 
 @pytest.mark.parametrize("pooling", ["mean", "sum", "max"])
-@pytest.mark.parametrize("layer", ["message", "gatv2", "gine"])
+@pytest.mark.parametrize("layer", ["message", "edge_sum", "gatv2", "gine"])
 def test_graphs_without_edges_or_nodes_keep_their_place_in_a_batch(layer, pooling):
     model = build("PPO", "value", policy={"layer": layer, "pooling": pooling})
     observations = model.env.reset()

@@ -33,7 +33,7 @@ RESUMABLE = re.compile(r"total_steps|device|env\.max_(nodes|edges)|checkpoint\..
 VALUES = {
     "device": ["auto", "cpu", "cuda"],
     "policy.action": ["auto", "graph", "per_node", "node"],
-    "policy.layer": ["message", "gatv2", "gine", "sage", "deep_set"],
+    "policy.layer": ["message", "edge_sum", "gatv2", "gine", "sage", "deep_set"],
     "policy.pooling": ["mean", "sum", "max"],
 }
 

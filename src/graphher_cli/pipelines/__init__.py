@@ -3,7 +3,7 @@
 from graphher_cli.pipelines.actions import ClipAction, RescaleAction
 from graphher_cli.pipelines.body_graph import BodyGraph
 from graphher_cli.pipelines.entity_graph import EntityGraph
-from graphher_cli.pipelines.geometry import CloseUp, Frame, Periodic
+from graphher_cli.pipelines.geometry import CloseUp, EdgeOffsets, Frame, Periodic
 from graphher_cli.pipelines.goals import RelativeGoal, RelaySlots
 from graphher_cli.pipelines.history import FrameStack, TimeFeature
 from graphher_cli.pipelines.learner import Mirror, RewardScale, Shift
@@ -19,6 +19,7 @@ __all__ = [
     "Clip",
     "ClipAction",
     "CloseUp",
+    "EdgeOffsets",
     "EntityGraph",
     "Flatten",
     "Frame",

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import ACTION, Call, Piece, Tensors
 from graphher_cli.spaces.features import OBSERVATION, dict_space, features, float_leaf, width
-from graphher_cli.spaces.graphs import Rows
+from graphher_cli.spaces.graphs import LINKS, NODES, NodeRows, Rows, Structure
 
 HEADING = "heading"
 
@@ -129,3 +129,20 @@ class CloseUp(DerivedFeatures):
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         return batch | {self.name: torch.tanh(self.values(batch) / self.scale)}
+
+
+class EdgeOffsets(DerivedFeatures):
+    """A feature of each edge: its source's values less its target's, as for relative positions."""
+
+    def __init__(self, key: str = NODES, indices: list[int] | None = None) -> None:
+        super().__init__(key, indices)
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        per_node = super().output_space(space)[self.name]
+        if not isinstance(per_node, NodeRows):
+            raise UsageError(f"Piece '{self.name}' needs a key with a row per node, such as {NODES}, not '{self.key}'.")
+        return dict_space(space.spaces | {self.name: float_leaf(space[LINKS], (width(per_node),))})
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        values, ends = self.values(batch), Structure.of(batch).edge_index
+        return batch | {self.name: values.index_select(0, ends[0]) - values.index_select(0, ends[1])}

@@ -28,6 +28,7 @@ BUILT_IN = {
     "frame": "geometry.Frame",
     "periodic": "geometry.Periodic",
     "close_up": "geometry.CloseUp",
+    "edge_offsets": "geometry.EdgeOffsets",
     "frame_stack": "history.FrameStack",
     "time_feature": "history.TimeFeature",
     "reward_scale": "learner.RewardScale",

@@ -14,7 +14,7 @@ from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.spaces.features import features, width
 from graphher_cli.spaces.graphs import MASK, NODES, EdgeRows, NodeRows, Structure, is_feature
 
-LAYERS = ("message", "gatv2", "gine", "sage", "deep_set")
+LAYERS = ("message", "edge_sum", "gatv2", "gine", "sage", "deep_set")
 Pooling = Literal["mean", "sum", "max"]
 
 
@@ -73,6 +73,12 @@ def pool(values: torch.Tensor, structure: Structure, how: str) -> torch.Tensor:
     return scatter(values, structure.graph_of_node, 0, structure.n_nodes.shape[0], how)
 
 
+def _with_received(x: torch.Tensor, messages: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Each node's features, followed by the sum of the messages to it."""
+    received = x.new_zeros((x.shape[0], messages.shape[1]))
+    return torch.cat([x, received.scatter_add(0, target[:, None].expand_as(messages), messages)], dim=1)
+
+
 class MessageLayer(nn.Module):
     """Each node sums messages that an MLP forms from the edge and both of its ends."""
 
@@ -90,10 +96,22 @@ class MessageLayer(nn.Module):
         hidden = self.source(x).index_select(0, source) + self.target(x).index_select(0, target)
         if self.edge is not None:
             hidden = hidden + self.edge(edges)
-        messages = self.message(hidden.relu())
-        received = x.new_zeros((x.shape[0], messages.shape[1]))
-        received = received.scatter_add(0, target[:, None].expand_as(messages), messages)
-        return self.update(torch.cat([x, received], dim=1))
+        return self.update(_with_received(x, self.message(hidden.relu()), target))
+
+
+class EdgeSumLayer(nn.Module):
+    """Messages come from the edges' features alone, so a node's own features never grow with its degree."""
+
+    def __init__(self, in_width: int, out_width: int, edge_width: int) -> None:
+        super().__init__()
+        if not edge_width:
+            raise UsageError("policy.layer=edge_sum needs edge features. Add the piece edge_offsets, or use message.")
+        hidden, message = max(out_width // 2, 1), max(out_width // 4, 1)
+        self.message = nn.Sequential(nn.Linear(edge_width, hidden), nn.ReLU(), nn.Linear(hidden, message))
+        self.update = nn.Linear(in_width + message, out_width)
+
+    def forward(self, x: torch.Tensor, edge_index: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        return self.update(_with_received(x, self.message(edges), edge_index[1]))
 
 
 class NodeLayer(nn.Linear):
@@ -164,6 +182,8 @@ class GraphNetwork(nn.Module):
         for _ in range(architecture.depth):
             if architecture.layer == "message":
                 self.layers.append(MessageLayer(in_width, size, edge_width))
+            elif architecture.layer == "edge_sum":
+                self.layers.append(EdgeSumLayer(in_width, size, edge_width))
             elif architecture.layer == "deep_set":
                 self.layers.append(NodeLayer(in_width, size))
             else:
