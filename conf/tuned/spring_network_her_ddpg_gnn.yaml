@@ -2,15 +2,14 @@
 # Spring networks: one round of messages is all that their physics needs.
 # Messages that saw the nodes' goals too failed at the hubs of larger trees.
 tuning: spring_network_her_ddpg_gnn
-total_steps: 4_500
+total_steps: 4_980
 pass_mark: {success_rate: 0.95}
-eval: {every: 4_500, episodes: 100}
-policy: {layer: edge_sum, depth: 1, actor_averaging: 0.02}
+eval: {episodes: 100}
+policy: {layer: edge_sum, depth: 1, pooling: sum, actor_averaging: 0.02}
 algo:
   learning_rate: 2.0e-3
   final_learning_rate: 2.0e-4
-  gamma: 0.85
-  action_penalty: 0.02
+  gamma: 0.8
   train_freq: 30
   gradient_steps: 30
   learning_starts: 300

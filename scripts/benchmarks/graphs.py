@@ -12,6 +12,7 @@ from graphher_cli.cli.compose import Composer
 from graphher_cli.envs.factory import make_env
 
 SEEDS = range(5)
+SPRING_SEEDS = range(5, 10)  # the lower ones helped to choose the preset
 SPRINGS = "graphher/SpringNetwork-v0"
 BODIES = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
 
@@ -58,13 +59,13 @@ def springs() -> None:
     envs, runs, rows = [make_env(SPRINGS, {"n_nodes": size}) for size in ([3, 6], 24, 100)], [], []
     arms = {"gnn": [], "deep_set": ["policy.layer=deep_set"], "no_her": ["buffer.n_sampled_goal=0"]}
     for name, overrides in arms.items():
-        seeds = [Ours(f"springs_{name}", seed, envs[0], [*base, *overrides]) for seed in SEEDS]
+        seeds = [Ours(f"springs_{name}", seed, envs[0], [*base, *overrides]) for seed in SPRING_SEEDS]
         points = [run.at(steps) for run in seeds]
         larger = [percentages(judge(policy_of(run.folder), env) for run in seeds) for env in envs[1:]]
         rows.append([name, percentages(points), *larger, f"{statistics.median(p.seconds for p in points):.0f} s"])
         runs += seeds
-    padded = ["env=gym", "env.id=PaddedSprings-v0", "buffer=her", "algo.gamma=0.9", "algo.batch_size=64"]
-    seeds = [Ours("springs_padded_mlp", seed, make_env("PaddedSprings-v0"), padded) for seed in SEEDS]
+    padded = ["env=gym", "env.id=PaddedSprings-v0", "buffer=her", "algo.gamma=0.8", "algo.batch_size=64"]
+    seeds = [Ours("springs_padded_mlp", seed, make_env("PaddedSprings-v0"), padded) for seed in SPRING_SEEDS]
     rows.append(["padded_mlp", percentages(run.at(steps) for run in seeds), "cannot run", "cannot run", ""])
     table([f"{steps:,} steps", "3–6 nodes", "24 nodes", "100 nodes", "Median training time"], rows)
     save_curves("spring_network", runs + seeds)

@@ -113,7 +113,7 @@ class Task:
             if (wandb := settings.logger.wandb) is not None:
                 wandb.group = wandb.group or self.sweep.path.name
                 wandb.name = wandb.name or f"{self.sweep.path.name}/{self.sweep.name(run)}"
-            with contextlib.redirect_stderr(stream):  # type: ignore[type-var]
+            with contextlib.redirect_stderr(stream):
                 launch(settings, ["graphher", "train", *options, *overrides])
         except RunInterrupted:
             return Result.read(run, "interrupted")
