@@ -4,7 +4,7 @@ tuning: fetch_slide_her_ddpg_mlp
 defaults: [parts/fetch_object, _self_]
 total_steps: 500_000
 n_envs: 8 # one pass of the policy serves all eight
-pass_mark: {success_rate: 0.5}
+pass_mark: {success_rate: 0.6}
 eval: {every: 50_000, episodes: 100}
 log: {every: 10_000}
 algo:

@@ -30,6 +30,7 @@ from graphher_cli.runs.folder import RunFolder
 from graphher_cli.runs.tree import load_tree, save_tree
 
 N_ENVS, EPISODE = 20, 50
+MEMORY_CAPACITY = 100_000  # it is filled ten times over
 Row = tuple[str, str, str, str]
 
 
@@ -113,7 +114,7 @@ def resident_memory(scratch: Path, capacity: int) -> Row:
         save_tree(scratch / "ours.npz", buffer.get_state())
         sizes.append(psutil.Process().memory_info().rss / 1e6)
     ours = f"{sizes[0]:,.0f} MB, then {min(sizes[1:]):,.0f} to {max(sizes[1:]):,.0f} MB"
-    return "Resident memory when first full, then over ten times the capacity", "", ours, "flat"
+    return f"Resident memory with {capacity:,} held, then over ten times that", "", ours, "flat"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -126,7 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         rows = [share_of_a_run(scratch, options.steps), *save_and_load(scratch, options.transitions)]
         # In a fresh process, where memory that the other parts have freed cannot hide growth.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            rows.append(pool.submit(resident_memory, scratch, options.transitions).result())
+            rows.append(pool.submit(resident_memory, scratch, MEMORY_CAPACITY).result())
     for row in [("", "SB3's pickle", "graphher", "Bar"), ("---",) * 4, *rows]:
         print("|", " | ".join(row), "|")
 

@@ -35,6 +35,7 @@ class EpisodeStore:
         self._weights = np.zeros(16)
         self._head = self._tail = 0
         self._dropped = 0  # episodes before entry 0
+        self._longest = 0  # no held episode is longer
 
     def __len__(self) -> int:
         return int(self._steps[self._tail] - self._steps[self._head])
@@ -70,7 +71,7 @@ class EpisodeStore:
             self._compact()
         self._steps[self._tail + 1] = self._steps[self._tail] + length
         self._weights[self._tail + 1] = self._weights[self._tail] + length * priority
-        self._tail += 1
+        self._tail, self._longest = self._tail + 1, max(self._longest, length)
         return Draw(first + np.arange(length), np.full(length, first), np.full(length, first + length))
 
     def _compact(self) -> None:
@@ -87,7 +88,10 @@ class EpisodeStore:
     def draw(self, count: int, rng: np.random.Generator, priority_share: float = 0.0) -> Draw:
         """Transitions drawn evenly; a share of them in proportion to their episode's priority."""
         steps = rng.integers(self._steps[self._head], self._steps[self._tail], count)
-        entries = self._entries(self._steps, steps)
+        if len(self) == self.n_episodes * self._longest:  # all of one length, as under a time limit alone
+            entries = (steps - (self._steps[self._head] - self._head * self._longest)) // self._longest
+        else:
+            entries = self._entries(self._steps, steps)
         if priority_share and (low := self._weights[self._head]) < (high := self._weights[self._tail]):
             chosen = np.flatnonzero(rng.random(count) < priority_share)
             entries[chosen] = weighted = self._entries(self._weights, rng.uniform(low, high, len(chosen)))
@@ -124,4 +128,5 @@ class EpisodeStore:
             self.infos.append(np.array(state["infos"], object))
         self._steps, self._weights, self._dropped = state["steps"], state["weights"], state["dropped"]
         self._head, self._tail = 0, len(self._steps) - 1
+        self._longest = int(np.diff(self._steps).max(initial=0))
         self._compact()

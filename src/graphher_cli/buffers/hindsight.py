@@ -14,6 +14,7 @@ from stable_baselines3.her import HerReplayBuffer
 from graphher_cli.buffers.episodes import Draw
 from graphher_cli.buffers.goal_selection import GoalSelection, Strategy
 from graphher_cli.buffers.replay import (
+    ACTION,
     ENDING,
     ENDS_AT_GOAL,
     ENDS_OTHERWISE,
@@ -32,6 +33,7 @@ from graphher_cli.spaces.features import ACHIEVED_GOAL, DESIRED_GOAL, GOAL_KEYS
 from graphher_cli.spaces.graphs import COUNTS, NodeRows
 
 EXTRA_REWARD = "step.extra_reward"  # the part of a reward that no goal changes
+OUTCOME_KEYS = (REWARD, EXTRA_REWARD, ENDING)
 FIXED = ("fixed.goal", "fixed.rewards", "fixed.dones", "fixed.steps")  # relabellings made at an episode's end
 NO_GOAL = -1
 STILL_DISTANCE = 1e-3  # a goal that stays this close to its start has not moved
@@ -161,19 +163,34 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
 
     def _relabelled(self, draw: Draw) -> tuple[Arrays, Arrays, Returns]:
         count = len(draw.rows)
-        chosen = np.flatnonzero(self._rng.random(count) < self.her_ratio)
-        references, returns = self._recall(draw, chosen) if self._fixed else self._relabel(draw, chosen)
-        state, successor = self._states(draw, returns)
-        new = references != NO_GOAL
-        goals = self._goals(references[new]).values
-        for arrays in (state, successor):
-            arrays[DESIRED_GOAL][np.repeat(new, arrays[COUNTS][:, 0]) if self._per_node else new] = goals
+        new = (self._rng.random(count) < self.her_ratio).nonzero()[0]
+        if self.n_steps == 1 and not (self._fixed or self._per_node):
+            state, successor, returns = self._single_steps(draw, new)
+        else:
+            references, returns = self._recall(draw, new) if self._fixed else self._relabel(draw, new)
+            state, successor = self._states(draw, returns)
+            changed = references != NO_GOAL
+            new, goals = changed.nonzero()[0], self._goals(references[changed]).values
+            for arrays in (state, successor):
+                arrays[DESIRED_GOAL][np.repeat(changed, arrays[COUNTS][:, 0]) if self._per_node else new] = goals
         # Rewarded: better than as many steps of the worst reward.
         worst = self.contract.facts.reward_range[0] * (1 if self.n_steps == 1 else self._span(returns.steps[new]))
         self._tally["rows"] += count
-        self._tally["relabelled"] += int(np.count_nonzero(new))
+        self._tally["relabelled"] += len(new)
         self._tally["rewarded"] += int(np.count_nonzero(returns.rewards[new] > worst + 1e-5))
         return state, successor, returns
+
+    def _single_steps(self, draw: Draw, new: np.ndarray) -> tuple[Arrays, Arrays, Returns]:
+        """The commonest case, in which each record need be read only once."""
+        take = self.store.table.take
+        state = take(draw.rows, [*self._keys, ACTION, *OUTCOME_KEYS])
+        successor = take(draw.rows + 1, self._keys)
+        step = {key: state.pop(key) for key in OUTCOME_KEYS}
+        chosen = draw.where(new)
+        goals = self._goals(self.selection.choose(self.store, chosen, self._rng))
+        state[DESIRED_GOAL][new] = successor[DESIRED_GOAL][new] = goals.values
+        outcome = self._judged(step, new, chosen.rows, Goals(successor[ACHIEVED_GOAL].take(new, 0)), goals)
+        return state, successor, Returns(*outcome, np.ones(len(draw.rows), np.int64))
 
     def _span(self, steps: np.ndarray) -> np.ndarray:
         return np.cumsum(self.gamma ** np.arange(self.n_steps))[steps - 1]
@@ -214,15 +231,20 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         return goals
 
     def _outcome(self, rows: np.ndarray, references: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        records = self.store.table.records.take(rows)
-        rewards, dones = records[REWARD].copy(), records[ENDING] != GOES_ON
-        if len(new := np.flatnonzero(references != NO_GOAL)):
-            rows = rows[new]
+        step, new = self.store.table.take(rows, OUTCOME_KEYS), (references != NO_GOAL).nonzero()[0]
+        rows = rows[new]
+        return self._judged(step, new, rows, self._column(rows + 1, ACHIEVED_GOAL), self._goals(references[new]))
+
+    def _judged(
+        self, step: Arrays, new: np.ndarray, rows: np.ndarray, achieved: Goals, goals: Goals
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards and endings of `step`, of which those at `new` are the records `rows` under new goals."""
+        rewards, dones = step[REWARD].copy(), step[ENDING] != GOES_ON
+        if len(new):
             infos = _NO_INFO.repeat(len(new)) if self.store.infos is None else self.store.infos.take(rows)
-            achieved = self._column(rows + 1, ACHIEVED_GOAL)
-            goal_rewards, ends = self.contract.judge(achieved, self._goals(references[new]), infos)
-            rewards[new] = goal_rewards + records[EXTRA_REWARD][new]
-            dones[new] = ends | (records[ENDING][new] == ENDS_OTHERWISE)
+            goal_rewards, ends = self.contract.judge(achieved, goals, infos)
+            rewards[new] = goal_rewards + step[EXTRA_REWARD][new]
+            dones[new] = ends | (step[ENDING][new] == ENDS_OTHERWISE)
         return rewards, dones
 
     def diagnostics(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """First-in, first-out storage of records, addressed by numbers that only ever grow."""
 
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,10 @@ class Ring:
         return [self.items[at : at + len(self)], self.items[: max(0, at + len(self) - len(self.items))]]
 
     def take(self, numbers: np.ndarray) -> np.ndarray:
-        return _raw(self.items).take(numbers % len(self.items)).view(self.items.dtype)
+        size = len(self.items)
+        if self.end > size:  # by whole laps first, since NumPy wraps by subtracting and is slow at remainders
+            numbers = numbers - self.start // size * size
+        return _raw(self.items).take(numbers, mode="wrap").view(self.items.dtype)
 
     def get_state(self) -> dict[str, Any]:
         return {"start": self.start, "parts": self.held()}
@@ -63,7 +67,12 @@ class Ring:
 
 def _raw(items: np.ndarray) -> np.ndarray:
     """Records as opaque bytes, which NumPy copies whole and not field by field."""
-    return items.view(f"V{items.itemsize}") if items.dtype.names else items
+    return items.view(_opaque(items.itemsize)) if items.dtype.names else items
+
+
+@cache
+def _opaque(size: int) -> np.dtype:
+    return np.dtype((np.void, size))
 
 
 class Table:

@@ -7,7 +7,9 @@ a batch holds the real rows of all its graphs end to end, and `COUNTS` says wher
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ LINKS = "graph.links"  # (edges, 2): source and target, numbered within their ow
 COUNTS = "graph.counts"  # (graphs, 2): real nodes and real edges
 MASK = "action_mask"  # (nodes,): the nodes that may be chosen
 STRUCTURE_KEYS = (LINKS, COUNTS, MASK)
+HOST = (torch.device("cpu"), "cpu")
 
 
 class Rows(spaces.Box):
@@ -98,8 +101,8 @@ class Structure(NamedTuple):
         n_nodes = counts[:, 0]
         if counts.shape[0] == 1:  # no shape depends on a value here, which export relies on
             return cls(links.t(), links.new_zeros(batch[NODES].shape[0]), n_nodes)
-        first_node = torch.repeat_interleave(n_nodes.cumsum(0) - n_nodes, counts[:, 1])
-        edge_index = (links + first_node[:, None]).t().contiguous()
+        first_node = (n_nodes.cumsum(0) - n_nodes).index_select(0, torch.repeat_interleave(counts[:, 1]))
+        edge_index = links.t().contiguous() + first_node
         return cls(edge_index, torch.repeat_interleave(n_nodes), n_nodes)
 
 
@@ -108,25 +111,27 @@ class Batch(dict[str, torch.Tensor]):
 
     def pyg(self) -> PygBatch:
         """The graphs as a PyTorch Geometric batch, sharing this batch's feature tensors."""
-        from torch_geometric.data import Batch as PygBatch
+        structure, batch = Structure.of(self), copy.copy(_empty_pyg_batch())
+        batch.x, batch.edge_index, batch.edge_attr = self[NODES], structure.edge_index, self.get(EDGES)
+        batch.batch, batch.ptr = structure.graph_of_node, torch.nn.functional.pad(structure.n_nodes.cumsum(0), (1, 0))
+        return batch
 
-        structure = Structure.of(self)
-        ptr = torch.nn.functional.pad(structure.n_nodes.cumsum(0), (1, 0))
-        return PygBatch(
-            x=self[NODES],
-            edge_index=structure.edge_index,
-            edge_attr=self.get(EDGES),
-            batch=structure.graph_of_node,
-            ptr=ptr,
-        )
+
+@cache
+def _empty_pyg_batch() -> PygBatch:
+    """To be copied, since PyG's constructor builds a class and reads signatures on every call."""
+    from torch_geometric.data import Batch as PygBatch
+
+    return PygBatch()
 
 
 def to_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
     """Floats become float32; integers keep their type, so that indices stay exact."""
     dtype = np.float32 if array.dtype.kind == "f" else array.dtype
     # One row of a record's field counts as contiguous, yet keeps the record's stride, which torch refuses.
-    copy = None if array.ndim and len(array) > 1 else True
-    return torch.from_numpy(np.array(array, dtype=dtype, order="C", copy=copy)).to(device)
+    copied = None if array.ndim and len(array) > 1 else True
+    tensor = torch.from_numpy(np.array(array, dtype, order="C", copy=copied))
+    return tensor if device in HOST else tensor.to(device)
 
 
 def real_rows(counts: torch.Tensor, limit: int) -> torch.Tensor:
