@@ -203,10 +203,15 @@ def test_a_signal_saves_the_running_job_and_starts_no_other(alone, capfd):
 
 def test_joblib_isolates_jobs_in_reused_workers_and_saves_on_ctrl_c(alone):
     launcher = ["hydra/launcher=parallel", "hydra.launcher.n_jobs=2", "hydra.sweep.dir=out"]
-    command = [*GRAPHHER, "-m", *JOB, "seed=1", "env.kwargs.fault=crash,none,error,ctrl_c", *launcher]
-    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=300)
+
+    def swept(faults):
+        command = [*GRAPHHER, "-m", *JOB, "seed=1", f"env.kwargs.fault={faults}", *launcher]
+        return subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=300)
+
+    assert statuses(swept("crash,none,error").stdout) == ["failed", "finished", "failed"]
+    done = swept("crash,none,error,ctrl_c")  # only now, or it could stop a job short of its one fault
     assert done.returncode == 128 + signal.SIGINT, done.stderr
-    assert statuses(done.stdout)[::3] == ["failed", "interrupted"]
+    assert statuses(done.stdout)[1::2] == ["skipped", "interrupted"]
     assert "[3] algorithm" in done.stderr and "Traceback" not in done.stderr
     assert list(Path("out/3/checkpoints").iterdir())
     assert sweep("seed=1", "env.kwargs.fault=crash,none,error,ctrl_c") == 0

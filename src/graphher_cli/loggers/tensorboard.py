@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +22,9 @@ class TensorBoardLogger:
         self.logged_step = min(self._marker.read(), last_row)
         # Purging hides what a killed run wrote after its last checkpoint.
         first_step = int(self.logged_step) + 1
+        # Files are read in the order of their names, which hold whole seconds, so this one must not tie.
+        if any(directory.glob(f"events.out.tfevents.{int(time.time())}.*")):
+            time.sleep(1)
         self._writer = SummaryWriter(str(directory), purge_step=first_step if resumed else None)
         if (config := folder / "config.yaml").exists():
             self._writer.add_text("config", textwrap.indent(config.read_text("utf-8"), "    "), first_step)
