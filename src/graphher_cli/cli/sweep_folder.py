@@ -9,9 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-import filelock
-
 from graphher_cli.errors import UsageError
+from graphher_cli.runs.locking import locked
 from graphher_cli.training import objective
 from graphher_cli.training.settings import Settings
 
@@ -64,28 +63,18 @@ class SweepFolder:
         """Locks the folder. If it is new and the sweep is refused, it is removed again."""
         if (self.path / "run.json").exists():
             raise UsageError(f"'{self.shown}' holds a single run. Choose another hydra.sweep.dir.")
-        lock = filelock.FileLock(self._messages / "lock", timeout=0)
-        try:
-            made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-            self._messages.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(
-                f"Another sweep is running in '{self.shown}'. Stop it first, or choose another hydra.sweep.dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write to '{self.shown}': {error.strerror}. Choose another hydra.sweep.dir."
-            ) from None
-        try:
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = locked(self._messages / "lock", self.shown, "Another sweep is running", "hydra.sweep.dir")
+        with contextlib.ExitStack() as cleanup, lock:
+            cleanup.callback(self._remove_if_unused, made)  # only by the lock's holder, once it has let go
             yield
-        finally:
-            lock.release()
-            if made and not self.has_jobs:
-                shutil.rmtree(self.path, ignore_errors=True)
-                with contextlib.suppress(OSError):  # something else has moved in
-                    for parent in made[1:]:
-                        parent.rmdir()
+
+    def _remove_if_unused(self, made: list[Path]) -> None:
+        if made and not self.has_jobs:
+            shutil.rmtree(self.path, ignore_errors=True)
+            with contextlib.suppress(OSError):  # something else has moved in
+                for parent in made[1:]:
+                    parent.rmdir()
 
     def clear_messages(self) -> None:
         for path in [self._messages / "stop", *self._messages.glob("*.json")]:

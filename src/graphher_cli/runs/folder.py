@@ -1,16 +1,15 @@
 """The run folder: its files, its lock and its format."""
 
-import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from graphher_cli.errors import UsageError
 from graphher_cli.runs import FORMAT_VERSION
+from graphher_cli.runs.locking import locked
 from graphher_cli.runs.tree import Damaged, load_tree, replacing, save_tree
 from graphher_cli.yaml_files import dump_yaml, read_yaml
 
@@ -65,23 +64,8 @@ class RunFolder:
         with replacing(self.config_path) as file:
             file.write(dump_yaml(config).encode())
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, however that happens."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(
-                f"Another process is training in '{self.path}'. Stop it first, or choose another run_dir."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot write to '{self.path}': {error.strerror}. Choose another run_dir.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return locked(self.path / ".lock", self.path, "Another process is training", "run_dir")
 
     def _model_path(self, which: str) -> Path:
         return self.path / "models" / f"{which}.npz"
