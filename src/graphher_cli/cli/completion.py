@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from graphher_cli.cli.help import COMMANDS
 from graphher_cli.cli.list import GROUPS
 from graphher_cli.errors import UsageError
+from graphher_cli.policies.graph_architecture import LAYERS, Pooling
 
 # $2 is the part of the last word that bash will replace. With no answer, bash completes file names.
 BASH = """\
@@ -33,8 +34,8 @@ RESUMABLE = re.compile(r"total_steps|device|env\.max_(nodes|edges)|checkpoint\..
 VALUES = {
     "device": ["auto", "cpu", "cuda"],
     "policy.action": ["auto", "graph", "per_node", "node"],
-    "policy.layer": ["message", "edge_sum", "gatv2", "gine", "sage", "deep_set"],
-    "policy.pooling": ["mean", "sum", "max"],
+    "policy.layer": list(LAYERS),
+    "policy.pooling": list(get_args(Pooling)),
 }
 
 Choices = dict[str, list[str]]  # each key, with the values that can be offered for it

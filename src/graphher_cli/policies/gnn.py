@@ -17,7 +17,8 @@ from torch import nn
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.policies.base import PipelinePolicy
-from graphher_cli.policies.graph_network import GraphArchitecture, GraphInput, GraphNetwork, GraphReader, pool
+from graphher_cli.policies.graph_architecture import GraphArchitecture
+from graphher_cli.policies.graph_network import GraphInput, GraphNetwork, GraphReader, pool
 from graphher_cli.policies.mlp import AveragedActor
 from graphher_cli.spaces.graphs import NodeChoice, NodeRows, has_graph, pad_rows, row_shape, split
 

@@ -1,8 +1,7 @@
 """The graph network that every graph policy is made of."""
 
 import inspect
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
@@ -11,28 +10,9 @@ from torch import nn
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.importing import import_target
 from graphher_cli.pipelines.piece import Tensors
+from graphher_cli.policies.graph_architecture import LAYERS, GraphArchitecture
 from graphher_cli.spaces.features import features, width
 from graphher_cli.spaces.graphs import MASK, NODES, EdgeRows, NodeRows, Structure, is_feature
-
-LAYERS = ("message", "edge_sum", "gatv2", "gine", "sage", "deep_set")
-Pooling = Literal["mean", "sum", "max"]
-
-
-@dataclass(frozen=True)
-class GraphArchitecture:
-    layer: str = "message"  # one of LAYERS, or the import path of a PyG layer
-    layer_kwargs: dict[str, Any] = field(default_factory=dict)
-    depth: int = 2
-    width: int = 64
-    pooling: Pooling = "mean"
-    context: bool = False  # after each layer, nodes also see the maximum over their whole graph
-    layer_norm: bool = False
-
-    def __post_init__(self) -> None:
-        if self.depth < 1 or self.width < 1:
-            raise UsageError("policy.depth and policy.width must be 1 or more. For no edges, use layer=deep_set.")
-        if self.pooling not in get_args(Pooling):
-            raise UsageError(f"Unknown policy.pooling '{self.pooling}'. {suggest(self.pooling, get_args(Pooling))}")
 
 
 class GraphInput(NamedTuple):

@@ -14,7 +14,7 @@ from graphher_cli.buffers import (
 )
 from graphher_cli.errors import UsageError
 from graphher_cli.importing import checked_arguments, constructor_arguments
-from graphher_cli.policies.graph_network import GraphArchitecture
+from graphher_cli.policies.graph_architecture import GraphArchitecture
 from graphher_cli.training.settings import Settings
 
 # Arguments that come from other parts of the config, or that YAML cannot express.
