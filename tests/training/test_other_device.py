@@ -9,6 +9,7 @@ from tiny_runs import info, resume, tiny, trained
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphher_cli.spaces.graphs import COUNTS, LINKS, Structure
 from graphher_cli.training import models
 
 AWAY = torch.device("mps")
@@ -95,3 +96,14 @@ def test_a_run_trains_evaluates_and_resumes_on_another_device(case, device):
     assert resume(run, "total_steps=100") == 0
     assert info(run)["steps"] >= 100
     assert device.calls_away > 1000
+
+
+def test_a_batchs_structure_is_the_same_on_the_device_as_on_the_host(device):
+    batch = {
+        COUNTS: torch.tensor([[2, 1], [0, 0], [1, 0], [3, 2]], dtype=torch.int32),
+        LINKS: torch.tensor([[0, 1], [2, 0], [1, 2]], dtype=torch.int32),
+    }
+    expected = [[[0, 5, 4], [1, 3, 5]], [0, 0, 2, 3, 3, 3], [2, 0, 1, 3]]
+    away = Structure.of({key: value.to(AWAY) for key, value in batch.items()})
+    assert all(map(is_away, away))
+    assert [part.cpu().tolist() for part in away] == [part.tolist() for part in Structure.of(batch)] == expected

@@ -97,13 +97,23 @@ class Structure(NamedTuple):
 
     @classmethod
     def of(cls, batch: Mapping[str, torch.Tensor]) -> Structure:
-        counts, links = batch[COUNTS].long(), batch[LINKS].long()
-        n_nodes = counts[:, 0]
+        counts, links = batch[COUNTS], batch[LINKS]
         if counts.shape[0] == 1:  # no shape depends on a value here, which export relies on
-            return cls(links.t(), links.new_zeros(batch[NODES].shape[0]), n_nodes)
-        first_node = (n_nodes.cumsum(0) - n_nodes).index_select(0, torch.repeat_interleave(counts[:, 1]))
-        edge_index = links.t().contiguous() + first_node
-        return cls(edge_index, torch.repeat_interleave(n_nodes), n_nodes)
+            edge_index = links.long().t()
+            return cls(edge_index, edge_index.new_zeros(batch[NODES].shape[0]), counts.long()[:, 0])
+        if counts.device in HOST:
+            return cls._on_host(counts.numpy(), links.numpy())
+        n_nodes, n_edges = counts.long().unbind(1)
+        first_node = (n_nodes.cumsum(0) - n_nodes).index_select(0, torch.repeat_interleave(n_edges))
+        return cls(links.long().t().contiguous() + first_node, torch.repeat_interleave(n_nodes), n_nodes)
+
+    @classmethod
+    def _on_host(cls, counts: np.ndarray, links: np.ndarray) -> Structure:
+        """The same in NumPy, whose calls cost a fraction of torch's at these sizes."""
+        n_nodes, n_edges = counts.T.astype(np.int64, order="C")
+        edge_index = links.T.astype(np.int64, order="C")
+        edge_index += (n_nodes.cumsum() - n_nodes).repeat(n_edges)
+        return cls(*map(torch.from_numpy, (edge_index, np.arange(len(n_nodes)).repeat(n_nodes), n_nodes)))
 
 
 class Batch(dict[str, torch.Tensor]):
@@ -112,8 +122,10 @@ class Batch(dict[str, torch.Tensor]):
     def pyg(self) -> PygBatch:
         """The graphs as a PyTorch Geometric batch, sharing this batch's feature tensors."""
         structure, batch = Structure.of(self), copy.copy(_empty_pyg_batch())
-        batch.x, batch.edge_index, batch.edge_attr = self[NODES], structure.edge_index, self.get(EDGES)
-        batch.batch, batch.ptr = structure.graph_of_node, torch.nn.functional.pad(structure.n_nodes.cumsum(0), (1, 0))
+        batch["x"], batch["edge_index"], batch["batch"] = self[NODES], structure.edge_index, structure.graph_of_node
+        batch["ptr"] = torch.constant_pad_nd(structure.n_nodes.cumsum(0), (1, 0))
+        if EDGES in self:
+            batch["edge_attr"] = self[EDGES]
         return batch
 
 
@@ -173,5 +185,6 @@ def split(space: spaces.Dict, batch: Mapping[str, torch.Tensor], size: int) -> l
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` for each pair, end to end."""
-    ends = np.cumsum(lengths)
-    return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
+    lengths = lengths.astype(np.int64)  # once, and not in each call below
+    rows = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    return rows + np.arange(len(rows))
