@@ -120,3 +120,17 @@ def test_on_policy_learner_pieces_scale_the_rewards_that_are_learnt_from():
 def test_a_discrete_action_cannot_be_mirrored():
     with pytest.raises(UsageError, match="'action' to be a Box"):
         her("DQN", learner_pipeline={"mirror": {"negate": {"action": [0]}}})
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C"])
+def test_final_log_std_makes_the_noise_fall_linearly_in_place_of_being_learnt(name, tmp_path):
+    cls, seen = getattr(algorithms, name), []
+    options = {"n_steps": 64, "learning_rate": 0.01, "final_log_std": -2.0, "seed": 0}
+    model = cls("MlpPolicy", "Pendulum-v1", policy_kwargs={"log_std_init": -1.0}, **options)
+    model.before_rollout = lambda: seen.append(model.policy.log_std.item())
+    model.learn(256).save(tmp_path / "model")
+    assert seen == [-1, -1.25, -1.5, -1.75]
+    noise = cls.load(tmp_path / "model").policy.log_std
+    assert noise.item() == -2 and not noise.requires_grad
+    with pytest.raises(UsageError, match="continuous actions"):
+        cls("MlpPolicy", "CartPole-v1", **options)

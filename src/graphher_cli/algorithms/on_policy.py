@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from graphher_cli.algorithms.common import PipelineAlgorithm, SteppedEnv
 from graphher_cli.buffers import GraphRolloutBuffer
+from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.piece import REWARD
 from graphher_cli.policies.gnn_on_policy import GnnActorCriticPolicy
@@ -25,15 +26,26 @@ POLICIES: Any = {
 
 
 class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
-    """Learner pieces see rewards only: any other change would make the data off-policy."""
+    """Learner pieces see rewards only: any other change would make the data off-policy.
+
+    With `final_log_std`, the action noise is not learnt: it falls linearly from the policy's `log_std_init`.
+    """
 
     policy: Any
+
+    def __init__(self, *args: Any, final_log_std: float | None = None, **kwargs: Any) -> None:
+        self.final_log_std = final_log_std
+        super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
         if self.rollout_buffer_class is None and has_graph(self.observation_space):
             self.rollout_buffer_class = GraphRolloutBuffer
         super()._setup_model()
         self.learner_pipeline.output_space(spaces.Dict({REWARD: spaces.Box(-np.inf, np.inf, (1,))}))
+        if self.final_log_std is not None:
+            if not hasattr(self.policy, "log_std"):
+                raise UsageError("algo.final_log_std needs continuous actions. Set it to null, and use algo.ent_coef.")
+            self.policy.log_std.requires_grad_(False)
 
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
         if self.before_rollout is not None:
@@ -55,6 +67,9 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         if len(self.policy.pipeline):
             with torch.no_grad():
                 self.policy.inputs(next(self.rollout_buffer.get(None)).observations, Call(learning=True))
+        if self.final_log_std is not None:
+            above = (self.policy.log_std_init - self.final_log_std) * max(self._current_progress_remaining, 0)
+            self.policy.log_std.fill_(self.final_log_std + above)
 
 
 class PPO(PipelineOnPolicy, sb3.PPO):
