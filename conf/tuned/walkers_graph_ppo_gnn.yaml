@@ -1,14 +1,23 @@
 # @package _global_
 # Three walkers. Each env keeps one body, or HalfCheetah, which never falls, would take most of the steps.
 tuning: walkers_graph_ppo_gnn
-total_steps: 1_000_000
-n_envs: 24
-eval: {every: 250_000, episodes: 6}
-log: {every: 20_000}
+total_steps: 1_700_000
+n_envs: 48
+eval: {every: 425_000, episodes: 6}
+log: {every: 30_000}
 env:
   per_env_kwargs: [{bodies: Hopper-v5}, {bodies: Walker2d-v5}, {bodies: HalfCheetah-v5}]
-policy: {log_std_init: -0.7, context: true}
-algo: {learning_rate: 6.0e-4, final_learning_rate: 5.0e-5, gamma: 0.99, n_steps: 128, batch_size: 256, n_epochs: 5}
+policy: {log_std_init: -0.9, context: true, layer_norm: true}
+algo:
+  learning_rate: 3.5e-4
+  final_learning_rate: 2.0e-5
+  final_log_std: -1.5 # if the noise is learnt, HalfCheetah shrinks it before the others can walk
+  gamma: 0.99
+  n_steps: 64
+  batch_size: 256
+  n_epochs: 5
 pipeline:
+  input:
+    normalise_by_kind: {indices: [0, 1, 2], keys: [root], before: normalise}
   learner:
     reward_scale: {scale: 0.02}

@@ -168,6 +168,15 @@ def test_node_and_edge_counts_are_free(capsys):
     np.testing.assert_equal(OnnxPolicy(agent).feed(observation | {"observation": data}), feed)
 
 
+def test_statistics_by_kind_are_exported_for_known_and_new_bodies():
+    run = train("ppo", "env=walkers", "env.per_env_kwargs=[{bodies:Hopper-v5}]", "policy.depth=1")
+    session, agent = export(run), graphher_cli.load(run)
+    for body in ("Hopper-v5", "HalfCheetah-v5"):
+        observation, _ = gymnasium.make("graphher/Walkers-v0", bodies=body).reset(seed=0)
+        feed = graph_feed(observation["graph"]) | {"root": observation["root"]}
+        assert_same(session.run(None, feed)[0], agent, observation)
+
+
 def test_the_chosen_node_of_a_larger_graph_obeys_the_mask():
     run = train("ppo", "env=graph_route", "policy.depth=2")
     session, agent = export(run), graphher_cli.load(run)

@@ -6,6 +6,7 @@ from graphher_cli.pipelines.entity_graph import EntityGraph
 from graphher_cli.pipelines.geometry import CloseUp, EdgeOffsets, Frame, Periodic
 from graphher_cli.pipelines.goals import RelativeGoal, RelaySlots
 from graphher_cli.pipelines.history import FrameStack, TimeFeature
+from graphher_cli.pipelines.kinds import NormaliseByKind
 from graphher_cli.pipelines.learner import Mirror, RewardScale, Shift
 from graphher_cli.pipelines.normalise import Normalise
 from graphher_cli.pipelines.observations import Clip, Flatten, OneHot, Select
@@ -26,6 +27,7 @@ __all__ = [
     "FrameStack",
     "Mirror",
     "Normalise",
+    "NormaliseByKind",
     "OneHot",
     "Periodic",
     "Piece",

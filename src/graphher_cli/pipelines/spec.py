@@ -19,6 +19,7 @@ Spec = Mapping[str, Any]
 
 BUILT_IN = {
     "normalise": "normalise.Normalise",
+    "normalise_by_kind": "kinds.NormaliseByKind",
     "clip": "observations.Clip",
     "flatten": "observations.Flatten",
     "select": "observations.Select",

@@ -1,0 +1,155 @@
+"""Standardising graphs whose nodes come in kinds, such as the joints of several bodies."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from pydantic import PositiveFloat, PositiveInt
+
+from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.piece import Call, Piece, Tensors
+from graphher_cli.spaces.features import dict_space, float_leaf
+from graphher_cli.spaces.graphs import COUNTS, NODES, Rows, Structure, row_shape
+
+SAME_KIND = 1e-4  # labels this close differ by rounding alone
+ANY_KIND = 0  # the slot that sees every row, and serves the kinds that have none of their own
+
+
+class MomentsByKind(torch.nn.Module):
+    """Running means and variances of rows, kept apart for each distinct label."""
+
+    labels: torch.Tensor  # (slots, label width)
+    sums: torch.Tensor  # (slots, 3, width): of ones, of values and of their squares
+    centre: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, label_width: int, width: int, max_kinds: int, min_deviation: float) -> None:
+        super().__init__()
+        self.min_deviation, slots = min_deviation, max_kinds + 1
+        self.register_buffer("labels", torch.zeros((slots, label_width), dtype=torch.float64))
+        self.register_buffer("sums", torch.zeros((slots, 3, width), dtype=torch.float64))
+        self.register_buffer("centre", torch.zeros((slots, width)))
+        self.register_buffer("scale", torch.ones((slots, width)))
+
+    def slots(self, labels: torch.Tensor) -> torch.Tensor:
+        known, used = self.labels[1:], self.sums[1:, 0, 0] > 0
+        halved_squares = torch.where(used, known.square().sum(1) / 2, torch.inf)
+        nearest = (labels @ known.t() - halved_squares).argmax(1)
+        same = (labels - known.index_select(0, nearest)).abs().amax(1) < SAME_KIND
+        return torch.where(same & used.index_select(0, nearest), nearest + 1, ANY_KIND)
+
+    def observe(self, labels: torch.Tensor, rows: torch.Tensor) -> None:
+        rows = rows.double()
+        self.pool(labels, torch.stack([torch.ones_like(rows), rows, rows.square()], dim=1))
+
+    def pool(self, labels: torch.Tensor, sums: torch.Tensor) -> None:
+        self.sums[ANY_KIND] += sums.sum(0)
+        while len(labels):
+            slots = self.slots(labels)
+            new = slots == ANY_KIND
+            self.sums.index_add_(0, slots[~new], sums[~new])
+            labels, sums, free = labels[new], sums[new], int((self.sums[:, 0, 0] > 0).sum())
+            if not len(labels) or free == len(self.sums):
+                break
+            self.labels[free], self.sums[free] = labels[0], sums[0]
+            labels, sums = labels[1:], sums[1:]
+        self.refresh()
+
+    def refresh(self) -> None:
+        count, total, squares = self.sums.unbind(1)
+        mean = total / count.clamp(min=1)
+        variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=self.min_deviation**2)
+        self.centre.copy_(mean)
+        self.scale.copy_(torch.where(count > 0, variance.rsqrt(), 1))
+
+    def forward(self, labels: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        slots = self.slots(labels)
+        return (rows - self.centre.index_select(0, slots)) * self.scale.index_select(0, slots)
+
+
+class NormaliseByKind(Piece):
+    """Standardises the node columns `indices` among nodes of one kind: those whose other columns are equal.
+
+    The graph-level `keys` are standardised among graphs that have the same kinds of nodes. Statistics that span
+    all kinds would flatten a hopper's sway beside a cheetah's gallop. They serve only kinds that are new, or
+    that came after the first `max_kinds`.
+    """
+
+    places = ("input",)
+    varying: torch.Tensor
+    fixed: torch.Tensor
+
+    def __init__(
+        self,
+        indices: list[int],
+        keys: list[str] | None = None,
+        max_kinds: PositiveInt = 64,
+        clip: PositiveFloat = 5.0,
+        min_deviation: PositiveFloat = 0.01,
+    ) -> None:
+        super().__init__()
+        self.indices, self.keys, self.clip = indices, keys or [], clip
+        self.max_kinds, self.min_deviation = max_kinds, min_deviation
+        self.moments = torch.nn.ModuleList()  # of the nodes, then of each key
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        self.require(space, [NODES, *self.keys])
+        (size,) = row_shape(space[NODES])
+        self.require_indices(NODES, self.indices, size)
+        varying = sorted({index % size for index in self.indices})
+        fixed = [index for index in range(size) if index not in varying]
+        if not (varying and fixed):
+            raise UsageError(
+                f"Piece '{self.name}' tells kinds apart by the node columns that are not in indices. "
+                f"List some of the {size} columns, but not all."
+            )
+        for key in self.keys:
+            leaf = space[key]
+            if not isinstance(leaf, spaces.Box) or isinstance(leaf, Rows) or len(leaf.shape) != 1 or key == COUNTS:
+                raise UsageError(f"Piece '{self.name}' takes only vectors of the whole graph. Drop '{key}' from keys.")
+        self.register_buffer("varying", torch.tensor(varying), persistent=False)
+        self.register_buffer("fixed", torch.tensor(fixed), persistent=False)
+        widths = [(len(fixed), len(varying)), *((len(fixed) + 1, row_shape(space[key])[0]) for key in self.keys)]
+        # An edit elsewhere in the pipeline must not lose statistics.
+        if widths != [(kept.labels.shape[1], kept.sums.shape[2]) for kept in self._all_moments()]:
+            self.moments = torch.nn.ModuleList(MomentsByKind(*w, self.max_kinds, self.min_deviation) for w in widths)
+        changed = {key: float_leaf(space[key], row_shape(space[key])) for key in (NODES, *self.keys)}
+        return dict_space(space.spaces | changed)
+
+    def _all_moments(self) -> list[MomentsByKind]:
+        return [moments for moments in self.moments if isinstance(moments, MomentsByKind)]
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        nodes = batch[NODES]
+        kinds = nodes.index_select(1, self.fixed).double()
+        parts = [(kinds, nodes.index_select(1, self.varying))]
+        if self.keys:
+            structure = Structure.of(batch)
+            totals = kinds.new_zeros((structure.n_nodes.shape[0], kinds.shape[1]))
+            totals = totals.scatter_add(0, structure.graph_of_node[:, None].expand_as(kinds), kinds)
+            graph_kinds = torch.cat([totals, structure.n_nodes[:, None].double()], dim=1)
+            parts += [(graph_kinds, batch[key].float()) for key in self.keys]
+        results = []
+        for moments, part in zip(self._all_moments(), parts, strict=True):
+            if call.learning:
+                moments.observe(*part)
+            results.append(moments(*part).clamp(-self.clip, self.clip))
+        results[0] = nodes.scatter(1, self.varying.expand_as(results[0]), results[0])
+        return batch | dict(zip((NODES, *self.keys), results, strict=True))
+
+    def reset_state(self) -> None:
+        for moments in self._all_moments():
+            moments.labels.zero_()
+            moments.sums.zero_()
+            moments.refresh()
+
+    def merge_states(self, states: Sequence[dict[str, Any]]) -> None:
+        self.reset_state()
+        for number, moments in enumerate(self._all_moments()):
+            every = [(state[f"moments.{number}.labels"], state[f"moments.{number}.sums"]) for state in states]
+            for labels, sums in every:
+                used = sums[1:, 0, 0] > 0
+                moments.pool(labels[1:][used], sums[1:][used])
+            moments.sums[ANY_KIND] = sum(sums[ANY_KIND] for _, sums in every)  # with the kinds that had no slot
+            moments.refresh()
