@@ -3,7 +3,7 @@ import torch
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
-from graphher_cli.pipelines import Call, Clip, NormaliseByKind, Pipeline
+from graphher_cli.pipelines import Call, Clip, Normalise, NormaliseByKind, Pipeline
 from graphher_cli.spaces.graphs import COUNTS, LINKS, NODES, graph_spaces
 
 SPACE = spaces.Dict({**graph_spaces(4, 1, 3), "root": spaces.Box(-9, 9, (2,))})
@@ -54,12 +54,27 @@ def test_each_kind_of_node_and_of_graph_has_statistics_of_its_own():
     torch.testing.assert_close(pieces(rounded)[NODES][:, 1], output[NODES][:100, 1])
 
 
-@pytest.mark.parametrize("seen", [False, True], ids=["new", "past_max_kinds"])
-def test_a_kind_without_a_slot_gets_the_statistics_of_all(seen):
-    batch, pieces = joined(CALM, WILD, *[OTHER] * seen), pipeline(max_kinds=5)
+@pytest.mark.parametrize("seen", [[], [bodies([7], 0, 1, count=2)]], ids=["new", "rare"])
+def test_a_kind_that_is_hardly_known_gets_the_statistics_of_all(seen):
+    batch, pieces = joined(CALM, WILD, *seen), pipeline()
     torch.testing.assert_close(pieces(OTHER), OTHER)
     pieces(batch, LEARN)
     torch.testing.assert_close(pieces(OTHER)[NODES][:, 1], standardised(OTHER[NODES][:, 1], batch[NODES][:, 1]))
+
+
+def test_kinds_past_the_limit_get_the_statistics_of_all_and_a_warning():
+    batch, pieces = joined(CALM, WILD, OTHER), pipeline(max_kinds=5)
+    with pytest.warns(UserWarning, match="more than 5 kinds.*raise max_kinds"):
+        pieces(batch, LEARN)
+    torch.testing.assert_close(pieces(OTHER)[NODES][:, 1], standardised(OTHER[NODES][:, 1], batch[NODES][:, 1]))
+
+
+def test_it_cannot_follow_a_piece_that_rescales_the_labels():
+    pieces = Pipeline([Normalise(["root"]), Pipeline([NormaliseByKind([1])])], SPACE)
+    pieces.append(Normalise(), "later")
+    with pytest.raises(UsageError, match="`before: earlier`"):
+        pieces.prepend(Normalise(), "earlier")
+    assert pieces.names == ["normalise", "pipeline", "later"]
 
 
 def test_statistics_survive_merging_saving_and_edits_and_can_be_reset():

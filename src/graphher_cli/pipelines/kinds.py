@@ -1,5 +1,6 @@
 """Standardising graphs whose nodes come in kinds, such as the joints of several bodies."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,14 @@ from gymnasium import spaces
 from pydantic import PositiveFloat, PositiveInt
 
 from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.normalise import Normalise
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import dict_space, float_leaf
 from graphher_cli.spaces.graphs import COUNTS, NODES, Rows, Structure, row_shape
 
 SAME_KIND = 1e-4  # labels this close differ by rounding alone
 ANY_KIND = 0  # the slot that sees every row, and serves the kinds that have none of their own
+MIN_ROWS = 30  # with fewer, a kind's own deviation could be near zero by chance
 
 
 class MomentsByKind(torch.nn.Module):
@@ -50,14 +53,22 @@ class MomentsByKind(torch.nn.Module):
             new = slots == ANY_KIND
             self.sums.index_add_(0, slots[~new], sums[~new])
             labels, sums, free = labels[new], sums[new], int((self.sums[:, 0, 0] > 0).sum())
-            if not len(labels) or free == len(self.sums):
+            if not len(labels):
+                break
+            if free == len(self.sums):
+                warnings.warn(
+                    f"normalise_by_kind met more than {free - 1} kinds, and the rest share statistics. "
+                    "List every node column that changes in indices, or raise max_kinds.",
+                    stacklevel=1,
+                )
                 break
             self.labels[free], self.sums[free] = labels[0], sums[0]
             labels, sums = labels[1:], sums[1:]
         self.refresh()
 
     def refresh(self) -> None:
-        count, total, squares = self.sums.unbind(1)
+        enough = self.sums[:, :1, :1] >= MIN_ROWS
+        count, total, squares = torch.where(enough, self.sums, self.sums[ANY_KIND]).unbind(1)
         mean = total / count.clamp(min=1)
         variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=self.min_deviation**2)
         self.centre.copy_(mean)
@@ -72,8 +83,8 @@ class NormaliseByKind(Piece):
     """Standardises the node columns `indices` among nodes of one kind: those whose other columns are equal.
 
     The graph-level `keys` are standardised among graphs that have the same kinds of nodes. Statistics that span
-    all kinds would flatten a hopper's sway beside a cheetah's gallop. They serve only kinds that are new, or
-    that came after the first `max_kinds`.
+    all kinds would flatten a hopper's sway beside a cheetah's gallop. They serve only kinds that are still
+    rare, or that came after the first `max_kinds`.
     """
 
     places = ("input",)
@@ -92,6 +103,13 @@ class NormaliseByKind(Piece):
         self.indices, self.keys, self.clip = indices, keys or [], clip
         self.max_kinds, self.min_deviation = max_kinds, min_deviation
         self.moments = torch.nn.ModuleList()  # of the nodes, then of each key
+
+    def check_follows(self, earlier: Piece) -> None:
+        if isinstance(earlier, Normalise) and (earlier.keys is None or NODES in earlier.keys):
+            raise UsageError(
+                f"Piece '{self.name}' tells kinds apart by node columns that '{earlier.name}' keeps rescaling. "
+                f"Give it `before: {earlier.name}`."
+            )
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
         self.require(space, [NODES, *self.keys])

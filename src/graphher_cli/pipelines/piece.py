@@ -63,6 +63,9 @@ class Piece(torch.nn.Module):
         """Prepares for batches of `space`, and describes what `forward` returns for them."""
         return space
 
+    def check_follows(self, earlier: "Piece") -> None:
+        """Raises a `UsageError` if this piece cannot work anywhere after `earlier`."""
+
     def input_space(self, space: spaces.Dict) -> spaces.Dict:
         """For action pieces, which are fitted from the env backwards: what they take to give `space`."""
         return space

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any, overload
 
 import gymnasium
@@ -132,6 +133,8 @@ class Pipeline(Piece):
             piece.bind(env)
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        for earlier, later in combinations(self.leaves(), 2):
+            later.check_follows(earlier)
         derived = [dict_space(space.spaces)]
         for piece in self:
             piece.scope = f"{self.scope}{self.name}/" if self._owners else ""
