@@ -132,5 +132,13 @@ def test_final_log_std_makes_the_noise_fall_linearly_in_place_of_being_learnt(na
     assert seen == [-1, -1.25, -1.5, -1.75]
     noise = cls.load(tmp_path / "model").policy.log_std
     assert noise.item() == -2 and not noise.requires_grad
+    model.learn(256, reset_num_timesteps=False).learn(64)  # twice as long, and then afresh from these weights
+    assert seen[4:] == [-1.5, -1.625, -1.75, -1.875, -1]
     with pytest.raises(UsageError, match="continuous actions"):
         cls("MlpPolicy", "CartPole-v1", **options)
+
+
+@pytest.mark.parametrize("value", [0.1, -100, float("nan"), float("-inf")])
+def test_final_log_std_must_be_a_fall_to_a_usable_noise(value):
+    with pytest.raises(UsageError, match=r"between -20 and policy\.log_std_init"):
+        algorithms.PPO("MlpPolicy", "Pendulum-v1", final_log_std=value)

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.sac.policies import LOG_STD_MIN
 
 from graphher_cli.algorithms.common import PipelineAlgorithm, SteppedEnv
 from graphher_cli.buffers import GraphRolloutBuffer
@@ -45,9 +46,20 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         if self.final_log_std is not None:
             if not hasattr(self.policy, "log_std"):
                 raise UsageError("algo.final_log_std needs continuous actions. Set it to null, and use algo.ent_coef.")
+            if not LOG_STD_MIN <= self.final_log_std <= self.policy.log_std_init:
+                raise UsageError(
+                    f"algo.final_log_std is {self.final_log_std}, but it is the log of a noise that falls. "
+                    f"Set it between {LOG_STD_MIN} and policy.log_std_init, which is {self.policy.log_std_init}."
+                )
             self.policy.log_std.requires_grad_(False)
 
+    def _set_scheduled_noise(self) -> None:
+        if self.final_log_std is not None:
+            remaining = max(1 - self.num_timesteps / self._total_timesteps, 0)
+            self.policy.log_std.fill_(self.final_log_std + remaining * (self.policy.log_std_init - self.final_log_std))
+
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
+        self._set_scheduled_noise()  # the weights may come from another run, or `total_steps` may have grown
         if self.before_rollout is not None:
             self.before_rollout()
 
@@ -67,9 +79,7 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         if len(self.policy.pipeline):
             with torch.no_grad():
                 self.policy.inputs(next(self.rollout_buffer.get(None)).observations, Call(learning=True))
-        if self.final_log_std is not None:
-            above = (self.policy.log_std_init - self.final_log_std) * max(self._current_progress_remaining, 0)
-            self.policy.log_std.fill_(self.final_log_std + above)
+        self._set_scheduled_noise()
 
 
 class PPO(PipelineOnPolicy, sb3.PPO):
