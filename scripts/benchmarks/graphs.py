@@ -11,8 +11,8 @@ from harness import Ours, judge, percentages, policy_of, preset_steps, run_parts
 from graphher_cli.cli.compose import Composer
 from graphher_cli.envs.factory import make_env
 
-SEEDS = range(5)
-SPRING_SEEDS = range(5, 10)  # the lower ones helped to choose the preset
+# Lower seeds helped to choose the presets.
+SEEDS, WALKERS_SEED = range(5, 10), 1
 SPRINGS = "graphher/SpringNetwork-v0"
 BODIES = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
 
@@ -59,13 +59,13 @@ def springs() -> None:
     envs, runs, rows = [make_env(SPRINGS, {"n_nodes": size}) for size in ([3, 6], 24, 100)], [], []
     arms = {"gnn": [], "deep_set": ["policy.layer=deep_set"], "no_her": ["buffer.n_sampled_goal=0"]}
     for name, overrides in arms.items():
-        seeds = [Ours(f"springs_{name}", seed, envs[0], [*base, *overrides]) for seed in SPRING_SEEDS]
+        seeds = [Ours(f"springs_{name}", seed, envs[0], [*base, *overrides]) for seed in SEEDS]
         points = [run.at(steps) for run in seeds]
         larger = [percentages(judge(policy_of(run.folder), env) for run in seeds) for env in envs[1:]]
         rows.append([name, percentages(points), *larger, f"{statistics.median(p.seconds for p in points):.0f} s"])
         runs += seeds
     padded = ["env=gym", "env.id=PaddedSprings-v0", "buffer=her", "algo.gamma=0.8", "algo.batch_size=64"]
-    seeds = [Ours("springs_padded_mlp", seed, make_env("PaddedSprings-v0"), padded) for seed in SPRING_SEEDS]
+    seeds = [Ours("springs_padded_mlp", seed, make_env("PaddedSprings-v0"), padded) for seed in SEEDS]
     rows.append(["padded_mlp", percentages(run.at(steps) for run in seeds), "cannot run", "cannot run", ""])
     table([f"{steps:,} steps", "3–6 nodes", "24 nodes", "100 nodes", "Median training time"], rows)
     save_curves("spring_network", runs + seeds)
@@ -100,9 +100,10 @@ def fetch() -> None:
 def walkers() -> None:
     """Each MLP has the GNN's PPO values and envs of one body, and as many steps as the GNN took in that body."""
     settings, env = Composer().settings(["env=walkers"]), make_env("graphher/Walkers-v0")
-    shared = Ours("walkers", 0, env, ["env=walkers"])
+    shared = Ours("walkers", WALKERS_SEED, env, ["env=walkers"])
     point, rows = shared.at(settings.total_steps, episodes=3), []
-    same = [f"algo.{key}={value}" for key, value in settings.algo.options().items()]
+    same = ["buffer=rollout"]
+    same += [f"algo.{key}={value}" for key, value in settings.algo.options().items()]
     same += [
         f"n_envs={settings.n_envs // len(BODIES)}",
         f"policy.log_std_init={settings.policy.options()['log_std_init']}",
@@ -111,10 +112,10 @@ def walkers() -> None:
     for body in BODIES:
         alone = make_env(body)
         alone.action_space.seed(0)
-        single = Ours(f"walkers_mlp_{body}", 0, alone, ["env=gym", f"env.id={body}", "buffer=rollout", *same])
-        mlp = single.at(point.steps // len(BODIES), episodes=10).mean_return
-        gnn = judge(policy_of(shared.folder), env, 10, options={"body": body}).mean_return
-        random = judge(lambda _, space=alone.action_space: space.sample(), alone, 10).mean_return
+        single = Ours(f"walkers_mlp_{body}", WALKERS_SEED, alone, ["env=gym", f"env.id={body}", *same])
+        mlp = single.at(point.steps // len(BODIES), episodes=20).mean_return
+        gnn = judge(policy_of(shared.folder), env, 20, options={"body": body}).mean_return
+        random = judge(lambda _, space=alone.action_space: space.sample(), alone, 20).mean_return
         rows.append([body, f"{random:,.0f}", f"{mlp:,.0f}", f"{gnn:,.0f}", f"{gnn / mlp:.0%}"])
     table(
         [f"{point.steps:,} steps, {point.cpu_seconds / 60:.0f} CPU minutes", "Random", "MLP", "One GNN", "Share"], rows

@@ -63,7 +63,7 @@ class Piece(torch.nn.Module):
         """Prepares for batches of `space`, and describes what `forward` returns for them."""
         return space
 
-    def check_follows(self, earlier: "Piece") -> None:
+    def check_follows(self, earlier: Piece) -> None:
         """Raises a `UsageError` if this piece cannot work anywhere after `earlier`."""
 
     def input_space(self, space: spaces.Dict) -> spaces.Dict:
