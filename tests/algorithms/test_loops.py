@@ -117,6 +117,19 @@ def test_on_policy_learner_pieces_scale_the_rewards_that_are_learnt_from():
     ).all()
 
 
+def test_a_list_of_reward_scales_goes_to_the_envs_in_turn():
+    def rewards(scale):
+        envs, pieces = DummyVecEnv([lambda: gym.make("Pendulum-v1")] * 3), {"reward_scale": {"scale": scale}}
+        model = algorithms.A2C("MlpPolicy", envs, learner_pipeline=pieces, seed=0)
+        return model.learn(1).rollout_buffer.rewards
+
+    np.testing.assert_allclose(rewards([2, 0.5]), rewards(1) * [2, 0.5, 2])
+    with pytest.raises(UsageError, match="only with PPO and A2C"):
+        her("DDPG", learner_pipeline={"reward_scale": {"scale": [2, 0.5]}})
+    with pytest.raises(UsageError, match=r"reward_scale\.scale"):
+        rewards([])
+
+
 def test_a_discrete_action_cannot_be_mirrored():
     with pytest.raises(UsageError, match="'action' to be a Box"):
         her("DQN", learner_pipeline={"mirror": {"negate": {"action": [0]}}})

@@ -1,8 +1,10 @@
 """Pieces that change sampled transitions, and never what the policy acts on."""
 
+from typing import Annotated
+
 import torch
 from gymnasium import spaces
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import ACTION, NEXT, REWARD, Call, Piece, Tensors
@@ -11,16 +13,28 @@ from graphher_cli.spaces.graphs import COUNTS, Rows, row_shape
 
 
 class RewardScale(Piece):
-    """Multiplies the rewards that the algorithm learns from. Logged returns keep the env's units."""
+    """Multiplies the rewards that the algorithm learns from. Logged returns keep the env's units.
+
+    With PPO and A2C, whose rewards arrive as a row per env, a list gives the envs a scale each, in turn.
+    """
 
     places = ("learner",)
 
-    def __init__(self, scale: PositiveFloat) -> None:
+    def __init__(self, scale: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)]) -> None:
         super().__init__()
         self.scale = scale
 
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        if isinstance(self.scale, list) and ACTION in space.spaces:
+            raise UsageError(f"Piece '{self.name}' takes a scale per env only with PPO and A2C. Give one number.")
+        return space
+
     def forward(self, batch: Tensors, call: Call) -> Tensors:
-        return batch | {REWARD: batch[REWARD] * self.scale}
+        rewards = batch[REWARD]
+        if not isinstance(self.scale, list):
+            return batch | {REWARD: rewards * self.scale}
+        scales = [[self.scale[env % len(self.scale)]] for env in range(len(rewards))]
+        return batch | {REWARD: rewards * rewards.new_tensor(scales)}
 
 
 class Symmetry(Piece):
