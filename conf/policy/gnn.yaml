@@ -1,4 +1,4 @@
-# A graph network: layer is message, edge_sum, gatv2, gine, sage, deep_set or {_target_: ...}.
+# A graph network: layer is message, edge_sum, gatv2, gine, sage, deep_set, keyed or {_target_: ...}.
 name: gnn
 layer: message
 depth: 2

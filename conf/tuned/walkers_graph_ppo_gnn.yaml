@@ -1,13 +1,13 @@
 # @package _global_
 # Three walkers. Each env keeps one body, or HalfCheetah, which never falls, would take most of the steps.
 tuning: walkers_graph_ppo_gnn
-total_steps: 1_700_000
+total_steps: 1_350_000
 n_envs: 48
-eval: {every: 425_000, episodes: 6}
+eval: {every: 450_000, episodes: 6}
 log: {every: 30_000}
 env:
   per_env_kwargs: [{bodies: Hopper-v5}, {bodies: Walker2d-v5}, {bodies: HalfCheetah-v5}]
-policy: {log_std_init: -0.9, context: true, layer_norm: true}
+policy: {layer: keyed, changing: [0, 1, 2], width: 128, log_std_init: -0.7}
 algo:
   learning_rate: 3.5e-4
   final_learning_rate: 2.0e-5
@@ -20,4 +20,4 @@ pipeline:
   input:
     normalise_by_kind: {indices: [0, 1, 2], keys: [root], before: normalise}
   learner:
-    reward_scale: {scale: 0.02}
+    reward_scale: {scale: [0.02, 0.03, 0.005]} # by body: HalfCheetah's returns would drown the others' gradients

@@ -107,8 +107,8 @@ def walkers() -> None:
     same += [
         f"n_envs={settings.n_envs // len(BODIES)}",
         f"policy.log_std_init={settings.policy.options()['log_std_init']}",
+        "pipeline.learner.reward_scale.scale=0.02",
     ]
-    same += [f"pipeline.learner.reward_scale.scale={settings.pipeline.learner['reward_scale']['scale']}"]
     for body in BODIES:
         alone = make_env(body)
         alone.action_space.seed(0)

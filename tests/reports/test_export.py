@@ -105,6 +105,7 @@ def graph_feed(graph):
         ("dqn", "graph_levels", "policy.layer=sage policy.pooling=sum"),
         ("dqn", "node_choice", "policy.action=node"),
         ("sac", "node_boxes", "policy.layer=deep_set"),
+        ("td3", "node_boxes", "policy.layer=keyed policy.changing=[0]"),
         ("tqc", "graph_box", ""),
     ],
 )

@@ -78,7 +78,11 @@ def test_the_pretence_has_a_real_devices_rules(device):
 
 
 SHORT = ("total_steps=60", "eval.episodes=1", "algo.learning_starts=50", "algo.gradient_steps=2", "algo.batch_size=8")
-BY_KIND = "+pipeline.input.normalise_by_kind={indices: [0, 1, 2], keys: [root], before: normalise}"
+BY_KIND = (
+    "+pipeline.input.normalise_by_kind={indices: [0, 1, 2], keys: [root], before: normalise}",
+    "policy.layer=keyed",
+    "policy.changing=[0,1,2]",
+)
 CASES = {
     **{f"her-{algo}": tiny("Point", "her", algo) for algo in ("ddpg", "td3", "sac", "tqc", "dqn")},
     **{f"rollout-{algo}": tiny("Point", "rollout", algo) for algo in ("ppo", "a2c")},
@@ -87,7 +91,7 @@ CASES = {
     "node-dqn": ["env=graph_route", "buffer=replay", *SHORT],
     "node-ppo": ["env=graph_route", "buffer=graph", "total_steps=8", "n_envs=1", "algo.n_steps=8", "algo.batch_size=8"],
     "walkers-ppo": ["env=walkers", "n_envs=3", "algo.n_steps=10", "algo.batch_size=30", "env.max_episode_steps=20"],
-    "walkers-sac": ["env=walkers", "buffer=replay", "algo=sac", "env.max_episode_steps=20", BY_KIND, *SHORT],
+    "walkers-sac": ["env=walkers", "buffer=replay", "algo=sac", "env.max_episode_steps=20", *BY_KIND, *SHORT],
     "push": ["env=fetch_push", *SHORT],
     "push-gnn": ["env=fetch_push", "policy=gnn", *SHORT],
 }

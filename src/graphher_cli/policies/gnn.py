@@ -19,9 +19,11 @@ from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.policies.base import PipelinePolicy
 from graphher_cli.policies.graph_architecture import GraphArchitecture
 from graphher_cli.policies.graph_network import GraphInput, GraphNetwork, GraphReader, pool
+from graphher_cli.policies.keyed_network import KeyedNetwork
 from graphher_cli.policies.mlp import AveragedActor
 from graphher_cli.spaces.graphs import NodeChoice, NodeRows, has_graph, pad_rows, row_shape, split
 
+Network = GraphNetwork | KeyedNetwork
 EXCLUDED = -1e9  # finite, so that a product with a probability or a discount of 0 is 0
 
 
@@ -67,13 +69,16 @@ class GraphInputs(PipelinePolicy):
     def action_width(self) -> int:
         return math.prod(row_shape(self.action_space))
 
-    def action_network(self, out_width: int) -> GraphNetwork:
+    def action_network(self, out_width: int) -> Network:
         architecture = dataclasses.replace(self.architecture, layer_norm=False)
         per_node = isinstance(self.action_space, NodeRows | NodeChoice)
-        return GraphNetwork(self.reader, architecture, out_width, per_node)
+        network_class = KeyedNetwork if architecture.layer == "keyed" else GraphNetwork
+        return network_class(self.reader, architecture, out_width, per_node)
 
-    def value_network(self, out_width: int = 1, action_width: int = 0) -> GraphNetwork:
+    def value_network(self, out_width: int = 1, action_width: int = 0) -> Network:
         per_node_action = isinstance(self.action_space, NodeRows)
+        if self.architecture.layer == "keyed":
+            return KeyedNetwork(self.reader, self.architecture, out_width, False, action_width, per_node_action)
         return GraphNetwork(self.reader, self.architecture, out_width, False, action_width, per_node_action, True)
 
 
@@ -86,7 +91,7 @@ class _Network(nn.Module):
 
 
 class GraphActor(_Network):
-    def __init__(self, network: GraphNetwork) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 
@@ -115,7 +120,7 @@ class GaussianGraphActor(GraphActor):
 class GraphCritic(_Network):
     """Independent networks, each with message passing of its own."""
 
-    def __init__(self, networks: list[GraphNetwork]) -> None:
+    def __init__(self, networks: list[Network]) -> None:
         super().__init__()
         self.q_networks = nn.ModuleList(networks)
 
@@ -124,7 +129,7 @@ class GraphCritic(_Network):
 
 
 class GraphQNetwork(_Network):
-    def __init__(self, network: GraphNetwork) -> None:
+    def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from graphher_cli.errors import UsageError, suggest
 
-LAYERS = ("message", "edge_sum", "gatv2", "gine", "sage", "deep_set")
+LAYERS = ("message", "edge_sum", "gatv2", "gine", "sage", "deep_set", "keyed")
 Pooling = Literal["mean", "sum", "max"]
 
 
@@ -18,6 +18,7 @@ class GraphArchitecture:
     pooling: Pooling = "mean"
     context: bool = False  # after each layer, nodes also see the maximum over their whole graph
     layer_norm: bool = False
+    changing: list[int] | None = None  # for layer=keyed: the node columns that change within an episode
 
     def __post_init__(self) -> None:
         if self.depth < 1 or self.width < 1:
