@@ -148,6 +148,13 @@ def test_what_may_differ_is_taken_and_stored(stop, alone):
     assert_same_run("run", alone)
 
 
+def test_a_changed_pass_mark_does_not_stop_a_requeued_run(stop, alone):
+    assert stop("SIGTERM:13", HER) == 143
+    assert train("run", HER, "++pass_mark={success_rate:0.123}") == 0
+    assert RunFolder("run").read_config()["pass_mark"]["success_rate"] == 0.123
+    assert_same_run("run", alone)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -8,7 +8,7 @@ from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.settings import Settings
 
-MAY_DIFFER = ("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint")
+MAY_DIFFER = ("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint", "pass_mark")
 
 
 def differences(stored: Any, given: Any, key: str = "") -> Iterator[str]:
