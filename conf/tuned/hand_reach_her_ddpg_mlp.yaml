@@ -3,6 +3,7 @@
 tuning: hand_reach_her_ddpg_mlp
 total_steps: 60_000
 eval: {every: 20_000, episodes: 50}
+pass_mark: {success_rate: 0.5}
 policy: {actor_averaging: 0.01}
 algo: {action_penalty: 0.1, gamma: 0.9, gradient_steps: 25}
 pipeline:
