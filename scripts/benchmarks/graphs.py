@@ -12,9 +12,16 @@ from graphher_cli.cli.compose import Composer
 from graphher_cli.envs.factory import make_env
 
 # Lower seeds helped to choose the presets.
-SEEDS, WALKERS_SEED = range(5, 10), 1
+SEEDS, WALKERS_SEED, WALKERS_EPISODES = range(5, 10), 1, 20
+MLP_SEEDS = range(1, 4)  # PPO leaves one in a local optimum now and then, which would flatter the comparison
 SPRINGS = "graphher/SpringNetwork-v0"
 BODIES = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
+ONE_REWARD_SCALE = "pipeline.learner.reward_scale.scale=0.02"
+MESSAGE_PASSING = [
+    *("policy.layer=message", "policy.width=64", "policy.context=true", "policy.layer_norm=true"),
+    "policy.log_std_init=-0.9",
+    ONE_REWARD_SCALE,  # at the preset's smaller scale, HalfCheetah does not start to run with this layer
+]
 
 
 class PaddedSprings(gymnasium.Wrapper):
@@ -97,29 +104,36 @@ def fetch() -> None:
     save_curves("fetch_gnn", runs)
 
 
+def walker_mlps(body: str, steps: int) -> list[float]:
+    """The returns of MLPs trained on one body, with the preset's PPO values and its number of envs of that body."""
+    settings = Composer().settings(["env=walkers"])
+    overrides = ["env=gym", f"env.id={body}", "buffer=rollout", f"n_envs={settings.n_envs // len(BODIES)}"]
+    overrides += [f"algo.{key}={value}" for key, value in settings.algo.options().items()]
+    overrides += [f"policy.log_std_init={settings.policy.options()['log_std_init']}", ONE_REWARD_SCALE]
+    # A run for each length, since the schedules follow it.
+    runs = [Ours(f"walkers_mlp_{body}_{steps}", seed, make_env(body), overrides) for seed in MLP_SEEDS]
+    return [run.at(steps, WALKERS_EPISODES).mean_return for run in runs]
+
+
+def random_return(body: str) -> float:
+    env = make_env(body)
+    env.action_space.seed(0)
+    return judge(lambda _: env.action_space.sample(), env, WALKERS_EPISODES).mean_return
+
+
 def walkers() -> None:
-    """Each MLP has the GNN's PPO values and envs of one body, and as many steps as the GNN took in that body."""
-    settings, env = Composer().settings(["env=walkers"]), make_env("graphher/Walkers-v0")
-    shared = Ours("walkers", WALKERS_SEED, env, ["env=walkers"])
-    point, rows = shared.at(settings.total_steps, episodes=3), []
-    same = ["buffer=rollout"]
-    same += [f"algo.{key}={value}" for key, value in settings.algo.options().items()]
-    same += [
-        f"n_envs={settings.n_envs // len(BODIES)}",
-        f"policy.log_std_init={settings.policy.options()['log_std_init']}",
-        "pipeline.learner.reward_scale.scale=0.02",
-    ]
-    for body in BODIES:
-        alone = make_env(body)
-        alone.action_space.seed(0)
-        single = Ours(f"walkers_mlp_{body}", WALKERS_SEED, alone, ["env=gym", f"env.id={body}", *same])
-        mlp = single.at(point.steps // len(BODIES), episodes=20).mean_return
-        gnn = judge(policy_of(shared.folder), env, 20, options={"body": body}).mean_return
-        random = judge(lambda _, space=alone.action_space: space.sample(), alone, 20).mean_return
-        rows.append([body, f"{random:,.0f}", f"{mlp:,.0f}", f"{gnn:,.0f}", f"{gnn / mlp:.0%}"])
-    table(
-        [f"{point.steps:,} steps, {point.cpu_seconds / 60:.0f} CPU minutes", "Random", "MLP", "One GNN", "Share"], rows
-    )
+    env, steps = make_env("graphher/Walkers-v0"), preset_steps("env=walkers")
+    rows = [["Random", *(f"{random_return(body):,.0f}" for body in BODIES)]]
+    for layer, overrides in (("keyed", []), ("message", MESSAGE_PASSING)):
+        run = Ours(f"walkers_{layer}", WALKERS_SEED, env, ["env=walkers", *overrides])
+        point, policy = run.at(steps, episodes=3), policy_of(run.folder)
+        returns = [judge(policy, env, WALKERS_EPISODES, options={"body": body}).mean_return for body in BODIES]
+        rows.append([f"One for all, {layer}: {point.cpu_seconds / 60:.0f} minutes", *(f"{r:,.0f}" for r in returns)])
+    for mlp_steps in (steps // len(BODIES), steps):
+        by_body = [sorted(walker_mlps(body, mlp_steps)) for body in BODIES]
+        cells = [f"{statistics.median(r):,.0f} ({r[0]:,.0f} to {r[-1]:,.0f})" for r in by_body]
+        rows.append([f"An MLP for each, {mlp_steps:,} steps", *cells])
+    table([f"{steps:,} steps", *BODIES], rows)
 
 
 if __name__ == "__main__":
