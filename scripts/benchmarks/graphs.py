@@ -1,6 +1,7 @@
 """Learning on graphs: springs, routes, Fetch as entities, and one policy for three walkers."""
 
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -11,8 +12,8 @@ from harness import Ours, judge, percentages, policy_of, preset_steps, run_parts
 from graphher_cli.cli.compose import Composer
 from graphher_cli.envs.factory import make_env
 
-# Lower seeds helped to choose the presets.
-SEEDS, WALKERS_SEED, WALKERS_EPISODES = range(5, 10), 1, 20
+SEEDS = range(5, 10)  # lower ones helped to choose the springs and routes presets
+WALKERS_EPISODES = 20
 MLP_SEEDS = range(1, 4)  # PPO leaves one in a local optimum now and then, which would flatter the comparison
 SPRINGS = "graphher/SpringNetwork-v0"
 BODIES = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
@@ -121,18 +122,24 @@ def random_return(body: str) -> float:
     return judge(lambda _: env.action_space.sample(), env, WALKERS_EPISODES).mean_return
 
 
+def spread(returns: Sequence[float]) -> str:
+    return f"{statistics.median(returns):,.0f} ({min(returns):,.0f} to {max(returns):,.0f})"
+
+
 def walkers() -> None:
     env, steps = make_env("graphher/Walkers-v0"), preset_steps("env=walkers")
     rows = [["Random", *(f"{random_return(body):,.0f}" for body in BODIES)]]
-    for layer, overrides in (("keyed", []), ("message", MESSAGE_PASSING)):
-        run = Ours(f"walkers_{layer}", WALKERS_SEED, env, ["env=walkers", *overrides])
-        point, policy = run.at(steps, episodes=3), policy_of(run.folder)
-        returns = [judge(policy, env, WALKERS_EPISODES, options={"body": body}).mean_return for body in BODIES]
-        rows.append([f"One for all, {layer}: {point.cpu_seconds / 60:.0f} minutes", *(f"{r:,.0f}" for r in returns)])
+    for layer, overrides, seeds in (("keyed", [], range(5)), ("message", MESSAGE_PASSING, [1])):
+        runs = [Ours(f"walkers_{layer}", seed, env, ["env=walkers", *overrides]) for seed in seeds]
+        minutes = statistics.median(run.at(steps, episodes=3).cpu_seconds for run in runs) / 60
+        policies = [policy_of(run.folder) for run in runs]
+        cells = [
+            spread([judge(policy, env, WALKERS_EPISODES, options={"body": body}).mean_return for policy in policies])
+            for body in BODIES
+        ]
+        rows.append([f"One for all, {layer}: {minutes:.0f} minutes", *cells])
     for mlp_steps in (steps // len(BODIES), steps):
-        by_body = [sorted(walker_mlps(body, mlp_steps)) for body in BODIES]
-        cells = [f"{statistics.median(r):,.0f} ({r[0]:,.0f} to {r[-1]:,.0f})" for r in by_body]
-        rows.append([f"An MLP for each, {mlp_steps:,} steps", *cells])
+        rows.append([f"An MLP each, {mlp_steps:,} steps", *(spread(walker_mlps(body, mlp_steps)) for body in BODIES)])
     table([f"{steps:,} steps", *BODIES], rows)
 
 
