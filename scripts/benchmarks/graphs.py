@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from harness import Ours, judge, percentages, policy_of, preset_steps, run_parts, save_curves, table
+from harness import Ours, judge, median, percentages, policy_of, preset_steps, run_parts, save_curves, table
 
 from graphher_cli.cli.compose import Composer
 from graphher_cli.envs.factory import make_env
@@ -70,7 +70,7 @@ def springs() -> None:
         seeds = [Ours(f"springs_{name}", seed, envs[0], [*base, *overrides]) for seed in SEEDS]
         points = [run.at(steps) for run in seeds]
         larger = [percentages(judge(policy_of(run.folder), env) for run in seeds) for env in envs[1:]]
-        rows.append([name, percentages(points), *larger, f"{statistics.median(p.seconds for p in points):.0f} s"])
+        rows.append([name, percentages(points), *larger, f"{median(points, 'seconds'):.0f} s"])
         runs += seeds
     padded = ["env=gym", "env.id=PaddedSprings-v0", "buffer=her", "algo.gamma=0.8", "algo.batch_size=64"]
     seeds = [Ours("springs_padded_mlp", seed, make_env("PaddedSprings-v0"), padded) for seed in SEEDS]
@@ -131,7 +131,7 @@ def walkers() -> None:
     rows = [["Random", *(f"{random_return(body):,.0f}" for body in BODIES)]]
     for layer, overrides, seeds in (("keyed", [], range(5)), ("message", MESSAGE_PASSING, [1])):
         runs = [Ours(f"walkers_{layer}", seed, env, ["env=walkers", *overrides]) for seed in seeds]
-        minutes = statistics.median(run.at(steps, episodes=3).cpu_seconds for run in runs) / 60
+        minutes = median([run.at(steps, episodes=3) for run in runs], "cpu_seconds") / 60
         policies = [policy_of(run.folder) for run in runs]
         cells = [
             spread([judge(policy, env, WALKERS_EPISODES, options={"body": body}).mean_return for policy in policies])
