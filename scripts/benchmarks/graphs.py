@@ -96,9 +96,9 @@ def routes() -> None:
 
 def fetch() -> None:
     runs, rows = [], []
-    for task, env_id, count in (("fetch_reach", "FetchReach-v4", 5), ("fetch_push", "FetchPush-v4", 2)):
+    for task, env_id in (("fetch_reach", "FetchReach-v4"), ("fetch_push", "FetchPush-v4")):
         overrides, env = [f"env={task}", "buffer=her", "policy=gnn"], make_env(env_id)
-        seeds, steps = [Ours(f"{task}_gnn", seed, env, overrides) for seed in range(count)], preset_steps(*overrides)
+        seeds, steps = [Ours(f"{task}_gnn", seed, env, overrides) for seed in range(5)], preset_steps(*overrides)
         rows.append([task, f"{steps:,}", percentages(run.at(steps) for run in seeds)])
         runs += seeds
     table(["policy=gnn", "Steps", "Success"], rows)
