@@ -5,6 +5,7 @@ Evaluating, logging and saving all happen between rollouts, where the algorithm'
 
 import contextlib
 import copy
+import math
 import signal
 import time
 from dataclasses import asdict, dataclass
@@ -237,6 +238,12 @@ class Trainer:
     def _require_finite(self) -> None:
         if not all(torch.isfinite(weights).all() for weights in self.model.policy.parameters()):
             raise FloatingPointError("the weights have become NaN; try a lower algo.learning_rate")
+        # Gradient clipping and Adam can both turn an overflow into a step of zero, which leaves the weights finite.
+        for name, value in self.model.logger.name_to_value.items():
+            if name.endswith("loss") and not math.isfinite(value):
+                raise FloatingPointError(
+                    f"{name} has become {value}; try a lower algo.learning_rate or smaller rewards"
+                )
 
     def _live_state(self) -> dict[str, Any]:
         return {"model": get_model_state(self.model), "envs": self.envs.get_state()}
