@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 INDEX, FLOAT = ir.IntType(64), ir.FloatType()
-# Tiles of up to 12 sums leave room for the operands in 16 registers. The smaller ones take the rows that are left.
-TILE_HEIGHTS, TILE_VECTORS = (6, 4, 1), 2
-DOT_HEIGHTS, DOT_WIDTHS = (3, 1), (4, 1)
+# Heights go by the lanes of a vector. A CPU with 8 has 16 registers, which hold 12 sums and their operands, and one
+# with 16 has twice as many. The smaller tiles take the rows that are left.
+TILE_HEIGHTS, TILE_VECTORS = {8: (6, 4, 1), 16: (8, 4, 1)}, 2
+DOT_HEIGHTS, DOT_WIDTHS = {8: (3, 1), 16: (4, 1)}, (4, 1)
 MOVE_HEIGHTS = (4, 1)
 
 
@@ -114,7 +115,7 @@ def _write_product(code: _Writer) -> None:
     left, right, bias, addend, floor, gate, out = (code.matrix() for _ in range(7))
     with code.loop(columns, TILE_VECTORS * code.lanes) as first:
         starts = [code.add(first, INDEX(vector * code.lanes)) for vector in range(TILE_VECTORS)]
-        for tile in code.tiles(rows, TILE_HEIGHTS):
+        for tile in code.tiles(rows, TILE_HEIGHTS[code.lanes]):
             biases = [code.spread(bias(i, INDEX(0))) for i in tile]
             sums = [
                 [code.variable(code.fadd(own, code.read(addend(i, j)))) for j in starts]
@@ -136,7 +137,7 @@ def _write_dots(code: _Writer) -> None:
     rows, depth, columns = (code.argument() for _ in range(3))
     left, right, out = (code.matrix() for _ in range(3))
     for across in code.tiles(columns, DOT_WIDTHS):
-        for down in code.tiles(rows, DOT_HEIGHTS):
+        for down in code.tiles(rows, DOT_HEIGHTS[code.lanes]):
             sums = [[code.variable(code.zeros) for _ in down] for _ in across]
             with code.loop(depth, code.lanes) as k:
                 code.accumulate(sums, (code.read(right(j, k)) for j in across), [code.read(left(i, k)) for i in down])
