@@ -12,12 +12,13 @@ from typing import Any
 
 # From the old place to today's, both under graphher_cli. A `module:name` line overrules its module's line.
 MOVED = {
+    "algorithms.off_policy:NO_VALUES_SEEN": "algorithms.bounds:NO_VALUES_SEEN",
     "algorithms.on_policy:A2C": "algorithms.a2c:A2C",
     "algorithms.on_policy:PPO": "algorithms.ppo:PPO",
     "algorithms.optimising": "algorithms.fast.optimising",
     "algorithms.optimising:Follower": "algorithms.fast.optimising:PolyakUpdater",
     "algorithms.optimising:Stepper": "algorithms.fast.optimising:FusedOptimizer",
-    "algorithms.optimising:widened_bounds": "algorithms.off_policy:widened_bounds",
+    "algorithms.optimising:widened_bounds": "algorithms.bounds:widened_bounds",
     "algorithms.sac:TQC": "algorithms.tqc:TQC",
     "algorithms.td3:DDPG": "algorithms.ddpg:DDPG",
     "buffers.episodes:Draw": "goals.episodes:Draw",

@@ -1,7 +1,6 @@
-"""What the off-policy algorithms share: when they update, on which minibatches, and how they explore."""
+"""What the off-policy algorithms share: when they update, and on which minibatches."""
 
 import contextlib
-import copy
 import itertools
 import math
 from abc import abstractmethod
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import update_learning_rate
@@ -19,40 +17,27 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 from torch import Tensor
 
-from graphher_cli.algorithms.cloning import RECENT_EPISODES, Cloning
+from graphher_cli.algorithms.bounds import UNBOUNDED, BoundedTargets
 from graphher_cli.algorithms.common import PipelineAlgorithm, SteppedEnv
+from graphher_cli.algorithms.demonstrated import DemonstrationLearning
+from graphher_cli.algorithms.exploration import Exploration
 from graphher_cli.algorithms.fast.losses import NeedsAutograd
-from graphher_cli.algorithms.fast.optimising import FusedOptimizer, restart_optimizer
+from graphher_cli.algorithms.fast.optimising import FusedOptimizer
 from graphher_cli.algorithms.minibatch import Minibatch, Update, learner_names
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
-from graphher_cli.buffers.demonstrations import Demonstrations
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call
 from graphher_cli.spaces.features import as_dict_space
-from graphher_cli.spaces.graphs import Batch, NodeRows, Rows, has_graph, real_rows, row_shape
-from graphher_cli.spaces.keys import ACTION, COUNTS, NEXT, NODES, OBSERVATION, REWARD
+from graphher_cli.spaces.graphs import NodeRows, Rows, has_graph
+from graphher_cli.spaces.keys import ACTION, COUNTS, NEXT, OBSERVATION, REWARD
 
 GATHER_ROWS = 8192  # transitions sampled at once: enough to spread the overhead, and few enough for the CPU's cache
 GATHER_BYTES = 2**27  # fewer are sampled if their observations would take more than this
 LOGGED_UPDATES = 2  # the last of each series; two, so that one of them trains an actor that is delayed by one
 PRETRAINING_SERIES = 250  # updates before the first step, between which the run can be saved
-UNBOUNDED = (-math.inf, math.inf)
-NO_VALUES_SEEN = (math.inf, -math.inf)
 
 
-def widened_bounds(bounds: tuple[float, float], rewards: Tensor, discounts: Tensor) -> tuple[float, float]:
-    """The range that Q-values can have, given these transitions as well as those behind `bounds`.
-
-    Repeating one transition for ever is worth reward / (1 - discount), which at an episode's end is the
-    reward alone. Every value is a weighted mean of such terms, whatever the env's rewards and endings.
-    """
-    if (discounts >= 1).any():
-        return UNBOUNDED
-    low, high = (rewards / (1 - discounts)).aminmax()
-    return min(bounds[0], low.item()), max(bounds[1], high.item())
-
-
-class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
+class TunedOffPolicy(Exploration, BoundedTargets, DemonstrationLearning, PipelineAlgorithm, OffPolicyAlgorithm):
     """Mixed in before an off-policy SB3 algorithm, whose `train` it replaces. A subclass writes `prepare_update`.
 
     Unlike in SB3, `gradient_steps` is for each env, so the updates per transition do not depend on the number of envs.
@@ -69,24 +54,11 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
     policy: Any
     replay_buffer: Any
     train_freq: Any
-    _last_obs: Any
     _learning = False
-    bound_targets = False
     actor_learning_rate: float | None = None
-    exploration_noise = random_action_share = 0.0
-    # `learn_from` sets these.
-    demonstrations: Demonstrations | None = None
-    demonstrated_share = 0.0
-    cloning: Cloning | None = None
-    pretrain_updates = 0
-    # While cloning: each env's return so far, and those of the last episodes.
-    _open_returns: Any = 0.0
-    _recent_returns: tuple[float, ...] = ()
 
     def __init__(self, *args: Any, overlap: bool = False, **kwargs: Any) -> None:
         self.overlap = overlap
-        self.value_bounds = NO_VALUES_SEEN
-        self._bounds_end_at_goal = False
         self._scheduled_updates = 0  # those that `learn` has made, leaving out direct calls of `train`
         super().__init__(*args, **kwargs)
 
@@ -153,17 +125,7 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        of_demonstrations = ("demonstrations", "demonstrated_share", "cloning", "pretrain_updates")
-        return [*super()._excluded_save_params(), "_learning", "_kept_losses", *of_demonstrations]
-
-    def learn_from(
-        self, demonstrations: Demonstrations, share: float, cloning: Cloning | None, pretrain_updates: int
-    ) -> None:
-        """Fills `share` of each batch with demonstrations, and makes `pretrain_updates` on them before any step."""
-        self.demonstrations, self.demonstrated_share = demonstrations, share
-        self.cloning, self.pretrain_updates = cloning, pretrain_updates
-        if demonstrations.facts is not None:  # Relabelling needs them before the env has shown any.
-            self.replay_buffer.contract.set_state(copy.deepcopy(demonstrations.facts))
+        return [*super()._excluded_save_params(), "_learning", "_kept_losses"]
 
     def dump_logs(self) -> None:
         """Writes SB3's logs, with the buffer's diagnostics among them."""
@@ -208,55 +170,6 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
         if self.actor_learning_rate is not None:  # It follows the schedule in proportion.
             decay = self.lr_schedule(self._current_progress_remaining) / self.lr_schedule(1)
             update_learning_rate(actor, self.actor_learning_rate * decay)
-
-    def _update_bounds(self, rewards: Tensor, discounts: Tensor) -> None:
-        buffer = self.replay_buffer
-        ends_at_goal = isinstance(buffer, HindsightReplayBuffer) and bool(buffer.contract.ends_on_success)
-        if ends_at_goal != self._bounds_end_at_goal:
-            # The first real success has shown that episodes end at the goal. The old bounds allow the value of
-            # staying there for ever, which would linger and make the policy avoid the goal.
-            self.value_bounds = NO_VALUES_SEEN
-            self._bounds_end_at_goal = ends_at_goal
-        self.value_bounds = widened_bounds(self.value_bounds, rewards, discounts)
-
-    def _bounded(self, targets: Tensor) -> Tensor:
-        return targets.clamp(*self.value_bounds) if self.bound_targets else targets
-
-    def bounded_target(self, target: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """With `bound_targets`, clamps Q-targets to `value_bounds`. Its metric is the share that this changes."""
-        bounded = self._bounded(target)
-        metrics = {"targets_at_clamp_share": lambda: (bounded != target).float().mean()}
-        return bounded, metrics if self.bound_targets else {}
-
-    def _sample(self, count: int, size: int) -> tuple[Any, Any]:
-        """The transitions of `count` minibatches end to end, and each minibatch's `to_clone`."""
-        shown = math.ceil(self.demonstrated_share * size) if self.num_timesteps else size
-        if self.demonstrations is None or not shown:
-            return self.replay_buffer.sample(count * size, env=self._vec_normalize_env), [None] * count
-        to_beat = math.inf if self.cloning is None else self._return_to_beat()
-        sample, returns = self.demonstrations.mixed_sample(self.replay_buffer, count, size, shown, to_beat < math.inf)
-        if self.cloning is None:
-            return sample, [None] * count
-        return sample, (returns > to_beat) * self.cloning.fading(self.num_timesteps)
-
-    def _return_to_beat(self) -> float:
-        assert self.cloning is not None and self.demonstrations is not None
-        return self.cloning.return_to_beat(self.demonstrations.returns, self._recent_returns)
-
-    def _store_transition(
-        self, buffer: Any, action: Any, observation: Any, rewards: Any, dones: Any, infos: Any
-    ) -> None:
-        super()._store_transition(buffer, action, observation, rewards, dones, infos)
-        if self.cloning is None:
-            return
-        self._open_returns = self._open_returns + rewards.astype(float)
-        if dones.any():
-            before = self._return_to_beat()
-            self._recent_returns = (*self._recent_returns, *self._open_returns[dones].tolist())[-RECENT_EPISODES:]
-            self._open_returns[dones] = 0
-            if before < self._return_to_beat() == math.inf:
-                # Cloning has stopped. Adam remembers its large gradients, and would freeze the actor for long.
-                restart_optimizer(self.policy.actor.optimizer)
 
     def _minibatches(self, count: int, size: int) -> list[Minibatch]:
         """Samples `count` minibatches of `size` transitions at once, with one pass through the pipelines."""
@@ -390,39 +303,3 @@ class TunedOffPolicy(PipelineAlgorithm, OffPolicyAlgorithm):
         rollout = super().collect_rollouts(stepped, callback, train_freq, *args, **kwargs)
         self._advance(updates)
         return rollout
-
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Noise and random actions are drawn for real nodes only, so padding never changes a run."""
-        policy = self.policy
-        batch = policy.to_batch(self._last_obs)
-        nodes = self._last_obs[COUNTS][:, 0] if policy.per_node else 1
-        if self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
-            rows = int(np.sum(nodes)) if policy.per_node else n_envs
-            scaled = np.random.uniform(-1, 1, (rows, math.prod(row_shape(self.action_space))))
-        else:
-            scaled = self._greedy(batch)
-            if self.exploration_noise:
-                scaled = scaled + np.random.normal(0, self.exploration_noise, scaled.shape)
-            if self.random_action_share:
-                at_random = np.repeat(np.random.random(n_envs) < self.random_action_share, nodes)
-                scaled[at_random] = np.random.uniform(-1, 1, scaled[at_random].shape)
-        if isinstance(self.replay_buffer, HindsightReplayBuffer) and self.replay_buffer.relay is not None:
-            scaled = self.replay_buffer.relay.grip(batch, scaled, self.num_timesteps)
-        if policy.per_node:
-            real = real_rows(nodes, self._last_obs[NODES].shape[1])
-            scaled, unpadded = np.zeros((*real.shape, *scaled.shape[1:]), scaled.dtype), scaled
-            scaled[real] = unpadded
-        scaled = scaled.reshape(n_envs, *self.action_space.shape or ())
-        if action_noise is not None:
-            scaled = scaled + action_noise()
-        scaled = scaled.clip(-1, 1).astype(np.float32)
-        return policy.unscale_action(scaled), scaled
-
-    def _greedy(self, batch: Batch) -> np.ndarray:
-        """The policy's own actions in [-1, 1], for the goals that the buffer wants explored."""
-        if isinstance(self.replay_buffer, EpisodeReplayBuffer):
-            batch = self.replay_buffer.exploration_task(batch)
-        with torch.no_grad():
-            return self.policy.scaled_action(batch, deterministic=False, exploring=True).cpu().numpy()
