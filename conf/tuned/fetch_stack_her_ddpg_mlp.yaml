@@ -1,16 +1,26 @@
 # @package _global_
 # Towers: first one cube with goals in the air, then two cubes, and then the task.
-defaults: [fetch_rearrange_her_ddpg_mlp, _self_]
+defaults: [scene/ddpg_mlp, _self_]
 tuning: fetch_stack_her_ddpg_mlp
-total_steps: 100_000
-eval: {every: 25_000}
-log: {every: 5_000}
-env: {per_env_kwargs: []}
+total_steps: 120_000
+n_envs: 4
+pass_mark: {success_rate: 0.8}
+eval: {every: 30_000, episodes: 50}
+log: {every: 5_000, info_keys: [placed_share]}
 curriculum:
-  - {kwargs: {n_objects: 1}, steps: 20_000, practice: {share: 0.8, offset: [0, 0, 0.2]}}
+  - {kwargs: {n_objects: 1}, steps: 10_000, practice: {share: 0.8, offset: [0, 0, 0.2]}}
   - {kwargs: {n_objects: 2}, steps: 20_000}
 policy: {net_arch: [192, 192, 192]}
-algo: {final_learning_rate: 1.0e-4}
+algo:
+  train_freq: 12
+  n_steps: 3
+  final_learning_rate: 5.0e-5
+  action_penalty: 0.6
+  exploration_noise: 0.15 # With more, the exploring hand topples the tower before it gets to the top cube.
+  random_action_share: 0.02
+buffer:
+  n_sampled_goal: 3
+  relay: {share: 0.15, guide_share: 0.25}
 pipeline:
   action:
-    rescale_action: {low: [-0.7, -0.7, -0.7, -1], high: [0.7, 0.7, 0.7, 1]}
+    rescale_action: {low: [-0.6, -0.6, -0.6, -1], high: [0.6, 0.6, 0.6, 1]}

@@ -1,19 +1,21 @@
 """Many objects: rearranging and stacking cubes, more than were trained on, PandaStack, and ablations."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 
 import gymnasium
 import numpy as np
 from cubes import Score, score
 from demos import tower_dataset
-from harness import Ours, judge, policy_of, preset_steps, run_parts, table
+from harness import Ours, judge, policy_of, preset_steps, run_parts, settings_of, table
 
 from graphher_cli.envs.factory import make_env
 
-SEEDS = range(3)
+SEEDS, ONE_SEED = range(3), range(1)
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
-ABLATION_STEPS = {"fetch_rearrange": 25_000, "fetch_stack": 60_000}
+TALL_STEPS = 150_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):
@@ -62,29 +64,47 @@ def stack() -> None:
 def tall() -> None:
     """Seed 0's tower policy goes on to train on up to six cubes."""
     source = trained("fetch_stack", 0, ["env=fetch_stack"], preset_steps("env=fetch_stack", "buffer=her")).folder
-    more = [f"init_from={source}", "curriculum=[]", "env.kwargs.n_objects=[3,6]", "total_steps=150000"]
-    by_count("fetch_stack", [4, 5, 6], "tall", more, range(1))
+    more = [f"init_from={source}", "curriculum=[]", "env.kwargs.n_objects=[3,6]", f"total_steps={TALL_STEPS}"]
+    by_count("fetch_stack", [4, 5, 6], "tall", more, ONE_SEED)
+
+
+def no_curriculum() -> None:
+    by_count("fetch_stack", [3], "no_curriculum", ["curriculum=[]"], ONE_SEED)
 
 
 def demonstrated() -> None:
-    more = [f"demos.source={tower_dataset(25)}", "curriculum=[]", f"total_steps={ABLATION_STEPS['fetch_stack']}"]
-    by_count("fetch_stack", [3], "demonstrated", more, range(1))
+    """The script moves at the arm's full speed, so the learner must be allowed that too."""
+    more = [f"demos.source={tower_dataset(25)}", "curriculum=[]", "pipeline.action.rescale_action=null"]
+    by_count("fetch_stack", [3], "demonstrated", more, ONE_SEED)
 
 
-def ablations() -> None:
-    """One seed each. An arm without the focus is judged on three cubes, which is all that a flat one can take."""
-    steps = f"total_steps={ABLATION_STEPS['fetch_stack']}"
-    by_count("fetch_stack", [3], "stack_short", [steps], range(1))
-    by_count("fetch_stack", [3], "no_curriculum", [steps, "curriculum=[]"], range(1))
-    by_count("fetch_rearrange", [3], "graph", ["scene={objects:{focus:false}}", "total_steps=25000"], range(1))
-    by_count("fetch_rearrange", [3], "plain", ["experiment=plain_her", "total_steps=25000"], range(1))
+def rearranging_values() -> list[str]:
+    """The preset's values that do not depend on the focus, as overrides for the arms that get no preset."""
+    preset = settings_of(["env=fetch_rearrange", "buffer=her"]).model_dump(exclude_none=True)
+    keys = ["total_steps", "n_envs", "curriculum", "env.per_env_kwargs", "pipeline.action", "policy.actor_averaging"]
+    keys += [f"algo.{key}" for key in ("gamma", "n_steps", "train_freq", "gradient_steps", "final_learning_rate")]
+    keys += ["algo.action_penalty", "algo.random_action_share"]
+    values = (reduce(getitem, key.split("."), preset) for key in keys)
+    return [f"{key}={value}".replace("'", "") for key, value in zip(keys, values, strict=True)]
+
+
+def graph() -> None:
+    """A graph network over all cubes, with and without hindsight for each object."""
+    more = [*rearranging_values(), "scene={objects:{focus:false}}"]
+    by_count("fetch_rearrange", [3, 6], "graph", more, ONE_SEED)
+    plain = "buffer.objects={relabel_apart:false,credit_within:null}"
+    by_count("fetch_rearrange", [3], "plain", [*more, plain], ONE_SEED)
 
 
 def flat() -> None:
+    """As the graph network's arm, but a vector cannot change its length, so there is no stage with one cube."""
     inner = IDS["fetch_rearrange"]
-    objects = "buffer.objects={size:3,relabel_apart:true,credit_within:0.03}"
-    overrides = ["env.id=objects:FlatCubes", f"env.kwargs.inner={inner}", "scene=null", objects]
-    run = trained("flat", 0, [*overrides, "policy.net_arch=[128,128,128]"], ABLATION_STEPS["fetch_rearrange"])
+    overrides = [
+        *rearranging_values(), "env.id=objects:FlatCubes", f"env.kwargs.inner={inner}", "scene=null", "curriculum=[]",
+        "buffer.objects={size:3,relabel_apart:true,credit_within:0.03}", "buffer.priority_share=0.5",
+        "buffer.priority_cap=0.01", "policy.net_arch=[256,256,256]",
+    ]  # fmt: skip
+    run = trained("flat", 0, overrides, preset_steps("env=fetch_rearrange", "buffer=her"))
     played = judge(policy_of(run.folder), FlatCubes(inner))
     placed = np.mean([info["placed_share"] for info in played.last_infos])
     table(
@@ -94,24 +114,29 @@ def flat() -> None:
 
 
 class TrueStacks(gymnasium.Wrapper):
-    """Notes whether the second cube rests on the first."""
+    """Notes whether the second cube rests on the first. With `play_on`, the env's success does not end an episode."""
+
+    def __init__(self, play_on: bool) -> None:
+        super().__init__(make_env("panda_gym:PandaStack-v3"))
+        self.play_on = play_on
 
     def step(self, action: np.ndarray) -> tuple:
-        observation, *rest, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
         *across, up = np.diff(observation["achieved_goal"].reshape(2, 3), axis=0)[0] / PANDA_CUBE
-        return observation, *rest, info | {"stacked": np.hypot(*across) < 0.5 and abs(up - 1) < 0.1}
+        stacked = np.hypot(*across) < 0.5 and abs(up - 1) < 0.1
+        return observation, reward, terminated and not self.play_on, truncated, info | {"stacked": stacked}
 
 
 def panda_stack() -> None:
-    env, rows = TrueStacks(make_env("panda_gym:PandaStack-v3")), []
+    envs, rows = [TrueStacks(play_on) for play_on in (False, True)], []
     for seed in SEEDS:
         run = trained("panda_stack", seed, ["env=panda_stack"], preset_steps("env=panda_stack", "buffer=her"))
-        played = judge(policy_of(run.folder), env)
-        stacked = np.mean([info["stacked"] for info in played.last_infos])
+        plays = [judge(policy_of(run.folder), env) for env in envs]
+        stacked = [f"{np.mean([info['stacked'] for info in played.last_infos]):.0%}" for played in plays]
         cost = [f"{run.curve[-1].steps:,}", f"{run.curve[-1].cpu_seconds / 60:.1f} min"]
-        rows.append([f"Seed {seed}", *cost, f"{played.success:.0%}", f"{stacked:.0%}"])
-    table(["PandaStack", "Steps", "CPU time", "Success", "True stacks"], rows)
+        rows.append([f"Seed {seed}", *cost, f"{plays[0].success:.0%}", *stacked])
+    table(["PandaStack", "Steps", "CPU time", "Success", "True stacks", "The same, if play goes on"], rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, rearrange, stack, panda_stack, ablations, flat, demonstrated, tall)
+    run_parts(__doc__, rearrange, stack, panda_stack, graph, flat, no_curriculum, demonstrated, tall)

@@ -19,7 +19,7 @@ from graphher_cli.goals.objects import Objects
 STACK, REARRANGE = "graphher/FetchStack-v0", "graphher/FetchRearrange-v0"
 SHORT = ("buffer=her", "total_steps=120", "n_envs=1", "eval.episodes=0", "algo.learning_starts=100", "curriculum=[]")
 SHORT += ("algo.batch_size=8", "algo.gradient_steps=1", "algo.train_freq=10", "env.kwargs.n_objects=2")
-SHORT += ("log.every=10", "algo.final_learning_rate=null")
+SHORT += ("log.every=10", "algo.final_learning_rate=null", "env.per_env_kwargs=[]")
 
 
 @pytest.mark.slow
@@ -64,9 +64,9 @@ def permuted(observation, order):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("focus", [True, False])
-def test_one_policy_takes_any_count_in_any_order_and_resumes(focus):
-    overrides = ["env=fetch_stack", *SHORT, f"scene={{objects:{{focus:{focus}}}}}"]
+@pytest.mark.parametrize(("task", "focus"), [("stack", True), ("rearrange", True), ("stack", False)])
+def test_one_policy_takes_any_count_in_any_order_and_resumes(task, focus):
+    overrides = [f"env=fetch_{task}", *SHORT, f"scene={{objects:{{focus:{focus}}}}}"]
     run = trained("run", overrides, "total_steps=110")
     assert resume(run, "total_steps=120") == 0
     assert_same_run(run, trained("whole", overrides))

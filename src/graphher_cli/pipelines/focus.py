@@ -9,6 +9,7 @@ from torch import Tensor
 from graphher_cli.pipelines.history import recall
 from graphher_cli.pipelines.object_rows import ObjectRows, ObjectsPiece
 from graphher_cli.pipelines.piece import Call, Tensors
+from graphher_cli.pipelines.turns import FAR, Turns
 from graphher_cli.spaces.graphs import Rows
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
@@ -23,14 +24,11 @@ from graphher_cli.spaces.keys import (
 )
 
 SIGNALS = (FOCUS_MOVED, DISTURBANCE, CLINGING)
-FAR = 1e6  # the score and the distance of an object that is out of the question
-HEIGHT_WEIGHT = 100  # A lower goal goes first, wherever it lies in the plane.
-TIE_WEIGHT = 0.01  # Of two goals that lie equally far out, the one with the nearer object goes first.
 SIGHT = 2.5  # in reaches: the distance at which a neighbour has faded to a third
-PLACED = 0.9  # of the tolerance: an object on the very edge of its goal gets another turn
 LINGERING_STEPS = 2
 CLINGING_COST = 0.5  # with the effector at the object's centre; holding it at its goal must still beat missing that
-CLEAR = 1.5  # in reaches: the distance at which that cost has fallen to zero
+CLEAR_ACROSS, CLEAR_UP = 5.5, 2.2  # in reaches: where that cost has fallen to zero. Leaving upward is the safe way.
+TOSSING_COST = 10.0  # for a rise of one reach
 
 
 def _vector(size: int) -> spaces.Box:
@@ -72,10 +70,7 @@ class FirstObject(ObjectsPiece):
 
 
 class Focus(FirstObject):
-    """Works through the objects in turn. It keeps the one whose turn it is, and adds its nearest `neighbours`.
-
-    The turn goes to the lowest goal that is not met, and among equals to the outermost, which is least in the way of
-    the others. That depends on the observation alone, so neither the objects' order nor any memory matters.
+    """Works through the objects in turn. It keeps the one that `Turns` chooses, and adds its nearest `neighbours`.
 
     :param effector: the columns of the effector's position, among the robot's.
     :param tolerance: the env counts an object this near its goal as placed.
@@ -84,6 +79,8 @@ class Focus(FirstObject):
     :param vertical: the axis that points up, if there are three.
     :param release: the effector can hold an object, so a turn lasts until it has let go and moved out of reach.
     :param care: the most that one step can cost for moving other objects. A step with a goal unmet costs 1.
+    :param setback: the cost of knocking another object from the middle of its goal to beyond it. The turn ends there,
+        so nothing else tells the learner of the work that is lost.
     :param units: for each of the effector's columns, the scale and the shift that give the goal's units.
     """
 
@@ -96,15 +93,16 @@ class Focus(FirstObject):
         vertical: NonNegativeInt = 2,
         neighbours: NonNegativeInt = 2,
         release: bool = False,
-        care: NonNegativeFloat = 2.0,
+        care: NonNegativeFloat = 0.5,
+        setback: NonNegativeFloat = 10.0,
         units: list[tuple[float, float]] | None = None,
         keys: list[str] | None = None,
         columns: list[list[int]] | None = None,
     ) -> None:
         super().__init__(keys, columns)
-        self.effector, self.vertical, self.neighbours, self.units = effector, vertical, neighbours, units
-        self.tolerance, self.precision, self.reach = tolerance, precision, reach
-        self.release, self.care = release, care
+        self.effector, self.neighbours, self.units = effector, neighbours, units
+        self.turns = Turns(tolerance, precision, reach, vertical, release)
+        self.care, self.setback = care, setback
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
         """Also adds `neighbours`, and the signals that the buffer reads."""
@@ -116,35 +114,22 @@ class Focus(FirstObject):
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Chooses each observation's object."""
         rows = self.rows(batch)
-        effector = self.effector_of(rows)
-        errors = (rows.goals - rows.positions).norm(dim=2)
-        to_effector = torch.where(rows.present, (rows.positions - effector).norm(dim=2), FAR)
-        chosen = self._turn(rows, errors, to_effector)
+        effector, errors = self.effector_of(rows), (rows.goals - rows.positions).norm(dim=2)
+        chosen = self.turns.due(rows, effector, call.exploring)
         moved = disturbance = clinging = torch.zeros_like(errors[:, :1])
         if call.exploring:
             chosen, moved = self._lingering(chosen, call)
         is_other = rows.present & (torch.arange(errors.shape[1]) != chosen)
         if call.exploring:
-            disturbance = self._disturbance(errors, is_other, call) * (1 - moved)
-            if self.release:
-                clinging = CLINGING_COST * (1 - to_effector.gather(1, chosen) / (CLEAR * self.reach)).clamp(min=0)
+            position, disturbance = _pick(rows.positions, chosen), self._disturbance(errors, is_other, call)
+            if self.turns.release:
+                away = self.turns.in_reaches(position - effector, CLEAR_ACROSS, CLEAR_UP)
+                clinging = CLINGING_COST * (1 - away).clamp(min=0)
+            elif self._axes == 3:
+                disturbance = disturbance + self._tossing(position, call)
+            disturbance = disturbance * (1 - moved)
         seen = {NEIGHBOURS: self._neighbours(rows, chosen, is_other, effector, errors)}
         return self.view(batch, rows, chosen) | seen | dict(zip(SIGNALS, (moved, disturbance, clinging), strict=True))
-
-    def _turn(self, rows: ObjectRows, errors: Tensor, to_effector: Tensor) -> Tensor:
-        """The (batch, 1) index of the object whose turn it is. Once all are placed, that is the nearest."""
-        in_hand = to_effector <= to_effector.amin(1, keepdim=True).clamp(max=self.reach)
-        waiting = rows.present & (errors > torch.where(in_hand, self.precision, PLACED * self.tolerance))
-        present = rows.present[:, :, None]
-        centre = (rows.goals * present).sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp(min=1)
-        score = TIE_WEIGHT * errors - (rows.goals - centre).norm(dim=2)
-        if self._axes == 3:
-            score = score + HEIGHT_WEIGHT * rows.goals[:, :, self.vertical]
-        if self.release:
-            held = in_hand & ~waiting
-            waiting, score = waiting | held, torch.where(held, -FAR, score)
-        next_up = torch.where(waiting, score, torch.inf).argmin(1, keepdim=True)
-        return torch.where(waiting.any(1, keepdim=True), next_up, to_effector.argmin(1, keepdim=True))
 
     def _lingering(self, due: Tensor, call: Call) -> tuple[Tensor, Tensor]:
         """While exploring, the turn passes a few steps late, so that the learner sees what reaching a goal leads to."""
@@ -157,12 +142,19 @@ class Focus(FirstObject):
         return chosen, moved.float()
 
     def _disturbance(self, errors: Tensor, is_other: Tensor, call: Call) -> Tensor:
-        """The cost of moving the other objects in the last step. It is steepest for taking one off its goal."""
+        """The cost of moving the other objects in the last step, and of moving placed ones away from their goals."""
         slot = f"{self.scope}{self.name}/errors"
-        sums = torch.stack([errors, errors.clamp(max=1.5 * self.tolerance)], dim=1).mul(is_other[:, None]).sum(2)
+        errors = errors / self.turns.tolerance
+        sums = torch.stack([errors, errors.clamp(max=1).square()], dim=1).mul(is_other[:, None]).sum(2)
         change, call.history[slot] = sums - recall(call, slot, sums), sums
-        moved, displaced = (change / self.tolerance).split(1, dim=1)
-        return self.care * (moved.abs() + 3 * displaced.clamp(min=0)).clamp(max=1)
+        moved, displaced = change.split(1, dim=1)
+        return self.care * moved.abs().clamp(max=1) + self.setback * displaced.clamp(0, 1)
+
+    def _tossing(self, position: Tensor, call: Call) -> Tensor:
+        """The cost of a pushed object's rise in the last step. Flicking it is quick, but where it lands is luck."""
+        slot, height = f"{self.scope}{self.name}/height", position[:, :, self.turns.vertical]
+        rise, call.history[slot] = height - recall(call, slot, height), height
+        return TOSSING_COST * (rise / self.turns.reach).clamp(0, 1)
 
     def _neighbours(
         self, rows: ObjectRows, chosen: Tensor, is_other: Tensor, effector: Tensor, errors: Tensor
@@ -175,8 +167,10 @@ class Focus(FirstObject):
             return torch.zeros_like(errors[:, :1])
         offsets = [rows.positions - effector, rows.positions - _pick(rows.positions, chosen)]
         distance = torch.where(is_other, torch.minimum(*(offset.norm(dim=2) for offset in offsets)), FAR)
-        flags = torch.stack([torch.ones_like(errors), (errors <= self.tolerance).float()], dim=2)
-        faded = torch.cat([*offsets, flags], dim=2) * torch.exp(-((distance[:, :, None] / (SIGHT * self.reach)) ** 2))
+        flags = torch.stack([torch.ones_like(errors), (errors <= self.turns.tolerance).float()], dim=2)
+        faded = torch.cat([*offsets, flags], dim=2) * torch.exp(
+            -((distance[:, :, None] / (SIGHT * self.turns.reach)) ** 2)
+        )
         spare = self.neighbours  # rows of zeros, for an observation with too few objects
         nearest = torch.constant_pad_nd(distance, (0, spare), FAR).topk(spare, dim=1, largest=False).indices
         return _pick(torch.constant_pad_nd(faded, (0, 0, 0, spare)), nearest).flatten(1)
