@@ -13,10 +13,10 @@ from harness import Ours, judge, policy_of, preset_steps, run_parts, settings_of
 from graphher_cli.envs.factory import make_env
 
 SEEDS, ONE_SEED = range(3), range(1)
-TOWER_SEEDS = range(1, 4)  # Seed 0 helped to choose that preset.
+TOWER_SEEDS, ONE_TOWER_SEED = range(1, 4), range(2, 3)  # Seed 0 helped to choose that preset.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
-TALL_STEPS = 150_000
+TALL_STEPS = 420_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):
@@ -63,20 +63,20 @@ def stack() -> None:
 
 
 def tall() -> None:
-    """The first seed's tower policy goes on to train on up to six cubes."""
-    source = trained("fetch_stack", TOWER_SEEDS[0], ["env=fetch_stack"], preset_steps("env=fetch_stack", "buffer=her"))
+    """One seed's tower policy goes on to train on up to six cubes."""
+    source = trained("fetch_stack", *ONE_TOWER_SEED, ["env=fetch_stack"], preset_steps("env=fetch_stack", "buffer=her"))
     more = [f"init_from={source.folder}", "curriculum=[]", "env.kwargs.n_objects=[3,6]", f"total_steps={TALL_STEPS}"]
-    by_count("fetch_stack", [4, 5, 6], "tall", more, TOWER_SEEDS[:1])
+    by_count("fetch_stack", [4, 5, 6], "tall", more, ONE_TOWER_SEED)
 
 
 def no_curriculum() -> None:
-    by_count("fetch_stack", [3], "no_curriculum", ["curriculum=[]"], TOWER_SEEDS[:1])
+    by_count("fetch_stack", [3], "no_curriculum", ["curriculum=[]"], ONE_TOWER_SEED)
 
 
 def demonstrated() -> None:
     """The script moves at the arm's full speed, so the learner must be allowed that too."""
     more = [f"demos.source={tower_dataset(25)}", "curriculum=[]", "pipeline.action.rescale_action=null"]
-    by_count("fetch_stack", [3], "demonstrated", more, TOWER_SEEDS[:1])
+    by_count("fetch_stack", [3], "demonstrated", more, ONE_TOWER_SEED)
 
 
 def rearranging_values() -> list[str]:
