@@ -33,7 +33,8 @@ def test_train_returns_a_new_folder_and_load_builds_no_env(monkeypatch):
     singly = [agent.predict(observation, deterministic=True) for observation in observations]
     assert all(action in Point().action_space and state is None for action, state in singly)
     stacked = {key: np.stack([observation[key] for observation in observations]) for key in observations[0]}
-    np.testing.assert_allclose(agent.predict(stacked, deterministic=True)[0], [a for a, _ in singly], atol=1e-6)
+    for many in (stacked, observations):
+        np.testing.assert_allclose(agent.predict(many, deterministic=True)[0], [a for a, _ in singly], atol=1e-6)
     with pytest.raises(UsageError, match="desired_goal"):
         agent.predict({"observation": np.zeros(2), "achieved_goal": np.zeros(2)})
 

@@ -37,7 +37,7 @@ class Agent:
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        """SB3's `predict`. Takes one observation, or many: stacked arrays, or a list of graph observations.
+        """SB3's `predict`. Takes one observation, or many: stacked arrays, or a list of observations.
 
         With a frame stack or a time feature, pass back the `state` that this returns; None starts afresh.
         If the run's masks came from the env's `action_masks()` or its info, pass them as `action_masks`.
@@ -62,6 +62,8 @@ class Agent:
         """The single observations in a batch, or None if `observation` is a single one itself."""
         if self._graphs or self._first_leaf is None:
             return observation if isinstance(observation, list) else None
+        if isinstance(observation, list) and observation and isinstance(observation[0], Mapping):
+            return observation
         if isinstance(observation, np.ndarray) and observation.dtype.names:
             return list(observation) if observation.ndim else None
         (path, leaf), value = self._first_leaf, observation

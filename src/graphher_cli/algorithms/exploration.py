@@ -9,7 +9,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
-from graphher_cli.spaces.graphs import Batch, real_rows, row_shape
+from graphher_cli.spaces.graphs import Batch, pad_rows, row_shape
 from graphher_cli.spaces.keys import COUNTS, NODES
 
 
@@ -40,9 +40,7 @@ class Exploration(OffPolicyAlgorithm):
         if isinstance(self.replay_buffer, HindsightReplayBuffer) and self.replay_buffer.relay is not None:
             scaled = self.replay_buffer.relay.grip(batch, scaled, self.num_timesteps)
         if policy.per_node:
-            real = real_rows(nodes, self._last_obs[NODES].shape[1])
-            scaled, unpadded = np.zeros((*real.shape, *scaled.shape[1:]), scaled.dtype), scaled
-            scaled[real] = unpadded
+            scaled = pad_rows(torch.from_numpy(scaled), torch.tensor(nodes), self._last_obs[NODES].shape[1]).numpy()
         scaled = scaled.reshape(n_envs, *self.action_space.shape or ())
         if action_noise is not None:
             scaled = scaled + action_noise()
