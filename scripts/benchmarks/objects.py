@@ -16,7 +16,7 @@ SEEDS, ONE_SEED = range(3), range(1)
 TOWER_SEEDS, ONE_TOWER_SEED = range(1, 4), range(2, 3)  # Seed 0 helped to choose that preset.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
-TALL_STEPS = 420_000
+TALL_STEPS, DEMONSTRATED_STEPS = 420_000, 50_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):
@@ -70,13 +70,14 @@ def tall() -> None:
 
 
 def no_curriculum() -> None:
+    by_count("fetch_rearrange", [3, 6], "rearrange_no_curriculum", ["curriculum=[]"], ONE_SEED)
     by_count("fetch_stack", [3], "no_curriculum", ["curriculum=[]"], ONE_TOWER_SEED)
 
 
 def demonstrated() -> None:
     """The script moves at the arm's full speed, so the learner must be allowed that too."""
     more = [f"demos.source={tower_dataset(25)}", "curriculum=[]", "pipeline.action.rescale_action=null"]
-    by_count("fetch_stack", [3], "demonstrated", more, ONE_TOWER_SEED)
+    by_count("fetch_stack", [3], "demonstrated", [*more, f"total_steps={DEMONSTRATED_STEPS}"], ONE_TOWER_SEED)
 
 
 def rearranging_values() -> list[str]:

@@ -4,12 +4,12 @@ It needs `pip install -c constraints.txt sbx-rl`. Everything takes turns on one 
 """
 
 import os
-import statistics
 import time
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import sbx
 import stable_baselines3 as sb3
 from harness import Ours, Peer, median, run_parts, save_curves, steps_of, stock_her, table
@@ -19,7 +19,7 @@ from graphher_cli import algorithms
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.envs.factory import make_env
 
-BATCH, UPDATES, ROUNDS = 256, 50, 9
+BATCH, UPDATES, ROUNDS = 256, 50, 25
 STOCK_UPDATES = 6  # SB3 samples for each update apart, so a shorter series costs it nothing.
 ZOO_PUSH = {"batch_size": 2048, "gamma": 0.95, "learning_rate": 1e-3, "tau": 0.05}
 PEER_SECONDS = 600
@@ -49,9 +49,10 @@ def update() -> None:
                 partial(seconds, ready(getattr(algorithms, name), HindsightReplayBuffer, width, depth), UPDATES),
             )
             rounds = [[arm() for arm in arms] for _ in range(2 + ROUNDS)][2:]  # SBX compiles in the first two.
-            stock, compiled, ours = map(statistics.median, zip(*rounds, strict=True))
-            times = (f"{taken * 1e3:.2f} ms" for taken in (stock, compiled, ours))
-            rows.append([f"{name} {depth}×{width}", *times, f"{stock / ours:.1f}×", f"{compiled / ours:.2f}×"])
+            times = (f"{taken * 1e3:.2f} ms" for taken in np.median(rounds, axis=0))
+            # Each ratio is taken within a round, since the machine's speed drifts between rounds.
+            stock, compiled, _ = np.median([np.divide(taken, taken[-1]) for taken in rounds], axis=0)
+            rows.append([f"{name} {depth}×{width}", *times, f"{stock:.1f}×", f"{compiled:.2f}×"])
     table(["Update", "SB3", "SBX", "graphher", "Faster than SB3", "Faster than SBX"], rows)
 
 
