@@ -333,6 +333,19 @@ def test_the_relay_guides_exploration_only_while_the_effector_is_far_from_the_ob
     assert not relay_buffer(guide_share=0).exploration_task(batch)["helper"].any()
 
 
+def test_the_relay_leaves_alone_a_gripper_that_is_to_let_go_of_its_placed_object():
+    batch = Batch(
+        observation=torch.zeros(2, 2),
+        achieved_goal=torch.tensor([[2.0, 0], [2, 0]]),
+        desired_goal=torch.tensor([[2.0, 0], [9, 0]]),
+        clinging=torch.zeros(2, 1),
+    )
+    relay, rng = Relay([0, 1], guide_share=1, grip_action=2, grip_share=1), np.random.default_rng(0)
+    assert relay.guide(batch, rng)["helper"][:, 0].tolist() == [0, 1]
+    assert relay.grip(batch, np.zeros((2, 3)), 0)[:, 2].tolist() == [0, 1]
+    assert Relay([0, 1], guide_share=1).guide(batch, rng)["helper"].all()
+
+
 def test_a_gripping_relay_closes_the_fingers_at_the_object_and_opens_them_elsewhere():
     batch = Batch(observation=torch.tensor([[0.0, 0], [1.99, 0]]), achieved_goal=torch.tensor([[2.0, 0], [2, 0]]))
     gripped = Relay([0, 1], grip_action=2, grip_closes=1, grip_share=1).grip(batch, np.zeros((2, 3)), 0)

@@ -105,7 +105,7 @@ class Relay:
     def guide(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Sets the helper task in a share of the observations whose effector is far from the object."""
         effector, target = self.position(batch), batch[ACHIEVED_GOAL]
-        drawn = torch.from_numpy(rng.random((len(target), 1)) < self.guide_share)
+        drawn = torch.from_numpy((rng.random(len(target)) < self.guide_share) & ~self._letting_go(batch))[:, None]
         helper = drawn.to(target.device) & ((effector - target).norm(dim=1, keepdim=True) > self.guide_distance)
         guided = Batch(batch | {HELPER: helper.float()})
         guided[ACHIEVED_GOAL] = torch.where(helper, effector, target)
@@ -124,8 +124,15 @@ class Relay:
         distance = (self.position(batch) - batch[ACHIEVED_GOAL]).norm(dim=1).cpu().numpy()
         reflex = np.where(distance < self.guide_distance / 2, self.grip_closes, -self.grip_closes)
         share = self.grip_share * 0.5 ** (step / (self.grip_half_life or math.inf))
-        drawn = np.random.random(len(actions)) < share
-        if CLINGING in batch:  # At the goal the policy must be free to let go.
-            drawn &= (batch[DESIRED_GOAL] - batch[ACHIEVED_GOAL]).norm(dim=1).cpu().numpy() > self.guide_distance / 2
+        drawn = (np.random.random(len(actions)) < share) & ~self._letting_go(batch)
         actions[drawn, self.grip_action] = reflex[drawn]
         return actions
+
+    def _letting_go(self, batch: Batch) -> np.ndarray:
+        """Whether each gripper's object is placed and is to be left, so that the relay must not interfere.
+
+        A hand that is steered back would topple its work, and n-step returns would blame that on its leaving.
+        """
+        if self.grip_action is None or CLINGING not in batch:
+            return np.zeros(len(batch[ACHIEVED_GOAL]), bool)
+        return (batch[DESIRED_GOAL] - batch[ACHIEVED_GOAL]).norm(dim=1).cpu().numpy() <= self.guide_distance / 2
