@@ -13,10 +13,10 @@ from harness import Ours, judge, policy_of, preset_steps, run_parts, settings_of
 from graphher_cli.envs.factory import make_env
 
 SEEDS, ONE_SEED = range(3), range(1)
-TOWER_SEEDS, ONE_TOWER_SEED = range(1, 4), range(2, 3)  # Seed 0 helped to choose that preset.
+TOWER_SEEDS, ONE_TOWER_SEED = range(3, 6), range(3, 4)  # Lower seeds helped to choose that preset.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
-TALL_STEPS, DEMONSTRATED_STEPS = 420_000, 50_000
+TALL_STEPS, DEMONSTRATED_STEPS = 300_000, 50_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):
@@ -69,9 +69,13 @@ def tall() -> None:
     by_count("fetch_stack", [4, 5, 6], "tall", more, ONE_TOWER_SEED)
 
 
+def plain() -> None:
+    """The focus with hindsight alone, and so without the relay, which the graph and flat arms cannot have either."""
+    by_count("fetch_rearrange", [3, 6], "plain", ["buffer.relay=null", "buffer.priority_share=0"], ONE_SEED)
+
+
 def no_curriculum() -> None:
-    by_count("fetch_rearrange", [3, 6], "rearrange_no_curriculum", ["curriculum=[]"], ONE_SEED)
-    by_count("fetch_stack", [3], "no_curriculum", ["curriculum=[]"], ONE_TOWER_SEED)
+    by_count("fetch_rearrange", [3, 6], "no_curriculum", ["curriculum=[]"], ONE_SEED)
 
 
 def demonstrated() -> None:
@@ -91,11 +95,8 @@ def rearranging_values() -> list[str]:
 
 
 def graph() -> None:
-    """A graph network over all cubes, with and without hindsight for each object."""
-    more = [*rearranging_values(), "scene={objects:{focus:false}}"]
-    by_count("fetch_rearrange", [3, 6], "graph", more, ONE_SEED)
-    plain = "buffer.objects={relabel_apart:false,credit_within:null}"
-    by_count("fetch_rearrange", [3], "plain", [*more, plain], ONE_SEED)
+    """A graph network over all cubes, with hindsight and credit for each."""
+    by_count("fetch_rearrange", [3], "graph", [*rearranging_values(), "scene={objects:{focus:false}}"], ONE_SEED)
 
 
 def flat() -> None:
@@ -141,4 +142,4 @@ def panda_stack() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, rearrange, stack, panda_stack, graph, flat, no_curriculum, demonstrated, tall)
+    run_parts(__doc__, rearrange, stack, panda_stack, graph, flat, plain, no_curriculum, demonstrated, tall)
