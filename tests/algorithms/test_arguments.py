@@ -282,7 +282,8 @@ def test_the_manual_lists_every_default_of_the_command_line_that_is_not_sb3s():
     for name in algorithms.__all__:
         defaults = {}
         for cls in reversed(getattr(algorithms, name).__mro__):
-            defaults |= {key: value.default for key, value in inspect.signature(cls.__init__).parameters.items()}
+            if "__init__" in vars(cls):  # A mixin would otherwise bring its base's defaults in a second time.
+                defaults |= {key: value.default for key, value in inspect.signature(cls.__init__).parameters.items()}
         values = preset(name.lower()).items()
         different |= {(name, key, defaults[key], value) for key, value in values if defaults.get(key, value) != value}
     assert listed == different
