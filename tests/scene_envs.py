@@ -45,6 +45,12 @@ class Pusher(gym.Env):
         return {"observation": columns, "achieved_goal": self.disc.copy(), "desired_goal": self.goal.copy()}
 
 
+class Bulldozer(Pusher):
+    """A pusher that touches the disc from far beyond the tolerance."""
+
+    RADIUS, TOLERANCE = 90.0, 20.0
+
+
 class Disguised(gym.Wrapper):
     """Pads the columns with noise, gives each a unit between 0.1 and 10, and shuffles them.
 
@@ -83,3 +89,4 @@ def disguised(inner, render_mode=None, **options):
 
 gym.register("Pusher-v0", Pusher, max_episode_steps=50)
 gym.register("Disguised-v0", disguised, max_episode_steps=50)
+gym.register("Bulldozer-v0", Bulldozer, max_episode_steps=50)

@@ -1,9 +1,8 @@
 """Scenes are found from an env's public interface, whatever its columns' order and units."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
-from scene_envs import Disguised, Pusher
+from scene_envs import Disguised
 
 from graphher_cli.composing.composer import Composer
 from graphher_cli.envs.factory import make_env
@@ -98,8 +97,5 @@ def test_a_height_that_the_table_blocks_is_still_the_effectors():
 
 
 def test_an_effector_that_is_far_larger_than_the_tolerance():
-    class Bulldozer(Pusher):
-        RADIUS, TOLERANCE = 80.0, 20.0
-
-    scene = found(gym.wrappers.TimeLimit(Bulldozer(), 50))
+    scene = found(make_env("scene_envs:Bulldozer-v0"))
     assert (scene.tolerance, scene.effector.position) == (20, [0, 1]) and 70 < scene.object.reach < 110

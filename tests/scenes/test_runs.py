@@ -242,6 +242,14 @@ def test_hand_written_settings_get_a_warning_if_and_only_if_they_are_wrong(setti
         assert settings(*PUSHER, setting).scene is None
 
 
+def test_a_large_effector_gets_no_warning_for_the_right_relay():
+    bulldozer = ("env=gym", "env.id=scene_envs:Bulldozer-v0", "buffer=her")
+    with warnings.catch_warnings(action="error"):
+        settings(*bulldozer, "buffer.relay={effector:[0,1]}")
+    with pytest.warns(UserWarning, match="not the effector's position"):
+        settings(*bulldozer, "buffer.relay={effector:[1,0]}")
+
+
 @pytest.mark.slow
 def test_the_pusher_is_learnt_in_disguise():
     env = make_env("scene_envs:Disguised-v0", {"inner": "scene_envs:Pusher-v0"})
