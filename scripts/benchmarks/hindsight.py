@@ -6,6 +6,7 @@ from harness import Ours, Peer, percentages, preset_steps, run_parts, save_curve
 from graphher_cli.envs.factory import make_env
 
 SEEDS = range(3)
+MAZE_SEEDS = range(10, 13)  # Lower seeds helped to choose that preset.
 
 
 def bit_flip() -> None:
@@ -23,7 +24,7 @@ def point_maze() -> None:
     for name, continuing in (("continuing", True), ("ending", False)):
         env = make_env("PointMaze_UMaze-v3", {"continuing_task": continuing})
         overrides = ["env=point_maze", "buffer=her", f"env.kwargs.continuing_task={continuing}"]
-        seeds = [Ours(f"point_maze_{name}", seed, env, overrides) for seed in SEEDS]
+        seeds = [Ours(f"point_maze_{name}", seed, env, overrides) for seed in MAZE_SEEDS]
         rows.append([name, percentages(run.at(steps) for run in seeds)])
         runs += seeds
     table(["U-maze", f"Success at {steps:,} steps"], rows)
