@@ -76,6 +76,7 @@ def plain() -> None:
 
 def no_curriculum() -> None:
     by_count("fetch_rearrange", [3, 6], "no_curriculum", ["curriculum=[]"], ONE_SEED)
+    by_count("fetch_stack", [3, 4], "tower_no_curriculum", ["curriculum=[]"], ONE_TOWER_SEED)
 
 
 def demonstrated() -> None:
