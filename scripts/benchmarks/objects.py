@@ -13,7 +13,7 @@ from harness import Ours, judge, policy_of, preset_steps, run_parts, settings_of
 from graphher_cli.envs.factory import make_env
 
 SEEDS, ONE_SEED = range(3), range(1)
-TOWER_SEEDS, ONE_TOWER_SEED = range(3, 6), range(3, 4)  # Lower seeds helped to choose that preset.
+TOWER_SEEDS, ONE_TOWER_SEED = range(3, 6), range(3, 4)  # Lower seeds helped to choose the stacking presets.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
 TALL_STEPS, DEMONSTRATED_STEPS = 300_000, 50_000
@@ -133,7 +133,7 @@ class TrueStacks(gymnasium.Wrapper):
 
 def panda_stack() -> None:
     envs, rows = [TrueStacks(play_on) for play_on in (False, True)], []
-    for seed in SEEDS:
+    for seed in TOWER_SEEDS:
         run = trained("panda_stack", seed, ["env=panda_stack"], preset_steps("env=panda_stack", "buffer=her"))
         plays = [judge(policy_of(run.folder), env) for env in envs]
         stacked = [f"{np.mean([info['stacked'] for info in played.last_infos]):.0%}" for played in plays]
