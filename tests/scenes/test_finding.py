@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scene_envs import Disguised
+from scene_envs import Bulldozer, Disguised
 
 from graphher_cli.composing.composer import Composer
 from graphher_cli.envs.factory import make_env
@@ -96,6 +96,8 @@ def test_a_height_that_the_table_blocks_is_still_the_effectors():
     assert env.source[found(env).effector.position].tolist() == [0, 1, 2]
 
 
-def test_an_effector_that_is_far_larger_than_the_tolerance():
+@pytest.mark.parametrize("radius", [80.0, 90.0])
+def test_an_effector_that_is_far_larger_than_the_tolerance(radius, monkeypatch):
+    monkeypatch.setattr(Bulldozer, "RADIUS", radius)
     scene = found(make_env("scene_envs:Bulldozer-v0"))
     assert (scene.tolerance, scene.effector.position) == (20, [0, 1]) and 70 < scene.object.reach < 110

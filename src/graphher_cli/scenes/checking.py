@@ -8,7 +8,7 @@ import numpy as np
 from graphher_cli.errors import UsageError
 from graphher_cli.scenes import controllers
 from graphher_cli.scenes.claims import effector_fault, guess_of, refutations
-from graphher_cli.scenes.effector import Guess
+from graphher_cli.scenes.effector import Guess, widened
 from graphher_cli.scenes.finding import NoScene, explore, find_scene
 from graphher_cli.scenes.fitting import fit_motion
 from graphher_cli.scenes.mirrors import mirror_fault
@@ -66,9 +66,7 @@ def hand_written_faults(
     if scene and reward and relay and (key := relay.get("key", OBSERVATION)) in starts:
         columns = tuple(starts[key] + index for index in relay["effector"])
         guess = Guess(columns, (1.0,) * len(columns), (0.0,) * len(columns))
-        # The search allows for an effector's size, which this stricter test does not, so what it found is right.
-        as_found = np.allclose(guess.position(steps.after.columns), guess_of(scene).position(steps.after.columns))
-        if not as_found and (fault := effector_fault(guess, steps, measure_workspace(steps, reward))):
+        if fault := effector_fault(guess, steps, widened(measure_workspace(steps, reward), guess, steps)):
             yield f"buffer.relay.effector is not the effector's position: {fault}. {scene.effector.position} is."
     for name, mirror in mirrors.items():
         keys = {key for part in ("negate", "positions", "swap") for key in mirror.get(part) or ()}
