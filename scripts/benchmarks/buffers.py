@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torch_geometric.data import Batch, Data
 
 from graphher_cli.algorithms import DDPG, PPO
-from graphher_cli.algorithms.off_policy import GATHER_ROWS
+from graphher_cli.algorithms.sampling import GATHER_ROWS
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.factory import make_env

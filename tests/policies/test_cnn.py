@@ -6,7 +6,7 @@ from tiny_runs import ALGOS, assert_same_run, info, resume, rows, train, trained
 from toy_part_envs import Lamp
 
 import graphher_cli
-from graphher_cli.algorithms import SAC, off_policy
+from graphher_cli.algorithms import SAC, sampling
 from graphher_cli.cli.main import exit_status
 from graphher_cli.pipelines import Pipeline, RandomShift
 from graphher_cli.runs.folder import RunFolder
@@ -110,7 +110,7 @@ def test_sb3s_own_extractor_gets_what_it_expects_and_needs_no_trust():
 
 def test_the_gather_keeps_to_its_bytes_and_a_zip_keeps_the_encoder(monkeypatch):
     model = SAC("CnnPolicy", Lamp(), learning_starts=99, policy_kwargs={"net_arch": [8]}, seed=0).learn(10)
-    monkeypatch.setattr(off_policy, "GATHER_BYTES", 8 * 2 * 8 * 8 * 3)
+    monkeypatch.setattr(sampling, "GATHER_BYTES", 8 * 2 * 8 * 8 * 3)
     sizes, sample = [], model.replay_buffer.sample
     monkeypatch.setattr(model.replay_buffer, "sample", lambda size, env: sizes.append(size) or sample(size, env))
     model.train(5, batch_size=4)
