@@ -151,9 +151,9 @@ def _refusal(module: OnnxPolicy, example: Tensors, error: Exception) -> UsageErr
                 f"Cannot export '{alone.piece.name}' in pipeline.{place} ({_cause(piece_error)}). Write its forward "
                 "in torch operations that ONNX has, with no NumPy, randomness, len() or branches on values."
             )
-    if architecture := getattr(module.policy, "architecture", None):
+    if graphs := module.policy.graphs:
         return UsageError(
-            f"Cannot export the graph network with policy.layer={architecture.layer} ({_cause(error)}). "
+            f"Cannot export the graph network with policy.layer={graphs.architecture.layer} ({_cause(error)}). "
             "Train with another layer, or act through graphher_cli.load."
         )
     return UsageError(f"Cannot export this policy ({_cause(error)}). Act through graphher_cli.load.")

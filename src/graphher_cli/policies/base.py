@@ -1,33 +1,33 @@
-"""What all our policies share: the input pipeline, and acting on packed batches."""
+"""What all our policies share: the input pipeline, the choice of network, and acting on packed batches."""
 
-from abc import abstractmethod
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import Schedule
 
-from graphher_cli.errors import UsageError, brief
+from graphher_cli.errors import UsageError, brief, suggest
+from graphher_cli.importing import constructor_arguments
 from graphher_cli.pipelines import Call, Pipeline, build_pipeline
 from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.pipelines.spec import Spec
 from graphher_cli.policies.adam import Adam
+from graphher_cli.policies.gnn import GraphBuilder
+from graphher_cli.policies.image_encoder import ImageEncoder
+from graphher_cli.policies.options import GraphArchitecture, Network
+from graphher_cli.policies.readers import READERS
 from graphher_cli.spaces.features import as_dict_space
-from graphher_cli.spaces.graphs import (
-    Batch,
-    NodeRows,
-    has_action_mask,
-    pack,
-    pad_rows,
-    require_mask_kept,
-    row_shape,
-)
+from graphher_cli.spaces.graphs import Batch, NodeChoice, NodeRows, pack, pad_rows, require_mask_kept, row_shape
 from graphher_cli.spaces.keys import COUNTS, NODES, OBSERVATION
+
+# SB3's arguments that shape an MLP or a CNN, and so mean nothing to a graph network.
+MLP_ARGUMENTS = ("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs")
 
 
 class PipelinePolicy(BasePolicy):
@@ -36,13 +36,14 @@ class PipelinePolicy(BasePolicy):
     The pipeline runs once for all of those networks, before their features extractors.
 
     :param pipeline: the input pipeline, or its description.
+    :param network: with "gnn", the fields of `GraphArchitecture` are further keyword arguments.
     """
 
     action_low: torch.Tensor
     action_high: torch.Tensor
-    turnable_actions = False  # whether pieces may rotate its actions into another frame of reference
-    reads_images = False  # whether pictures reach its networks as pictures
-    masked = False  # whether the observation holds the mask of a Discrete action
+    graphs: GraphBuilder | None  # None unless the network is "gnn"
+    turnable_actions: ClassVar[bool] = False  # whether pieces may rotate its actions into another frame of reference
+    adam_defaults: ClassVar[dict[str, Any]] = {}  # what SB3 gives Adam if `optimizer_kwargs` is unset
 
     def __init__(
         self,
@@ -50,25 +51,32 @@ class PipelinePolicy(BasePolicy):
         action_space: spaces.Space,
         lr_schedule: Schedule,
         pipeline: Spec | Pipeline | None = None,
+        network: Network = "mlp",
         **kwargs: Any,
     ) -> None:
+        if network not in READERS:
+            raise UsageError(f"Unknown network '{network}'. {suggest(network, READERS)}")
+        self.network, self._leaves = network, as_dict_space(observation_space)
         input_pipeline = build_pipeline(pipeline, "input")
         if self.reads_images:
             input_pipeline.prepare_for_cnn()
-        self.input_space = input_pipeline.output_space(as_dict_space(observation_space))
+            kwargs.setdefault("features_extractor_class", ImageEncoder)
+        elif kwargs.get("normalize_images") and any(map(is_image_space, self._leaves.values())):
+            raise UsageError(
+                "normalize_images needs CnnPolicy, since this policy flattens images as they are. Use that, or scale "
+                "them with the normalise piece: policy_kwargs={'pipeline': {'normalise': {}}}."
+            )
+        self.input_space = input_pipeline.output_space(self._leaves)
         require_mask_kept(observation_space, self.input_space, "input")
-        self.masked = has_action_mask(self.input_space)
+        self.reader: Any = READERS[network](self.input_space)
+        self.graphs = self._graph_builder(action_space, kwargs) if network == "gnn" else None
         if kwargs.get("optimizer_class", Adam) in (Adam, torch.optim.Adam):
             kwargs["optimizer_class"] = Adam
-            given = kwargs.get("optimizer_kwargs") or self.adam_defaults()
+            given = kwargs.get("optimizer_kwargs") or self.adam_defaults
             kwargs["optimizer_kwargs"] = {"fused": not given.get("foreach"), **given}  # Adam takes one of the two.
-        super().__init__(self.network_space(), action_space, lr_schedule, **kwargs)
+        super().__init__(self.reader.space, action_space, lr_schedule, **kwargs)
         self.pipeline = input_pipeline
         self.observation_space = observation_space
-        self._leaves = as_dict_space(observation_space)
-        self.per_node = isinstance(action_space, NodeRows)
-        discrete_per_node = self.per_node and not np.issubdtype(action_space.dtype, np.floating)
-        self.continuous = isinstance(action_space, spaces.Box) and not discrete_per_node
         if isinstance(action_space, spaces.Box):
             for name, bound in (("action_low", action_space.low), ("action_high", action_space.high)):
                 row = bound[0] if self.per_node else bound
@@ -80,46 +88,75 @@ class PipelinePolicy(BasePolicy):
                     "action for the whole observation. Change those, or remove the piece."
                 )
 
-    def refuse_unused(self, arguments: Mapping[str, Any]) -> None:
-        """Raises `UsageError` if the `policy_kwargs` ask for something that this policy would not do."""
-        if arguments.get("normalize_images") and any(map(is_image_space, self._leaves.values())):
-            raise UsageError(
-                "normalize_images needs CnnPolicy, since this policy flattens images as they are. Use that, or scale "
-                "them with the normalise piece: policy_kwargs={'pipeline': {'normalise': {}}}."
-            )
+    def _graph_builder(self, action_space: spaces.Space, kwargs: dict[str, Any]) -> GraphBuilder:
+        """Takes the architecture's fields out of `kwargs`, and refuses the arguments that graph networks ignore."""
+        if kwargs.get("use_sde"):
+            raise UsageError("gSDE works with policy=mlp only. Set algo.use_sde=false.")
+        if kwargs.get("share_features_extractor"):
+            raise UsageError("share_features_extractor is not supported: actor and critics each have a graph network.")
+        for name in MLP_ARGUMENTS:
+            if kwargs.get(name) not in (None, {}):
+                raise UsageError(f"{name} has no effect on GnnPolicy. Shape its networks with layer, depth and width.")
+        if kwargs.get("context") is None:  # Choosing a node means comparing it with distant ones.
+            kwargs["context"] = isinstance(action_space, NodeChoice)
+        names = [field.name for field in dataclasses.fields(GraphArchitecture)]
+        architecture = GraphArchitecture(**{name: kwargs.pop(name) for name in names if name in kwargs})
+        return GraphBuilder(self.reader, architecture, action_space)
+
+    def refuse_unused(self, arguments: Any) -> None:
+        """Does nothing: the constructor refuses."""
+
+    @classmethod
+    def accepted_arguments(cls, network: Network) -> dict[str, tuple[Any, bool]]:
+        """The `constructor_arguments` that apply with this network. Their annotations hold their bounds."""
+        arguments = constructor_arguments(cls)
+        del arguments["network"]
+        if network != "gnn":
+            return arguments
+        kept = {name: argument for name, argument in arguments.items() if name not in MLP_ARGUMENTS}
+        return kept | constructor_arguments(GraphArchitecture)
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether pictures reach the networks as pictures."""
+        return self.network == "cnn"
+
+    @property
+    def masked(self) -> bool:
+        """Whether the observation holds the mask of a Discrete action that is not the choice of a node."""
+        return bool(self.reader.masks_actions)
+
+    @property
+    def per_node(self) -> bool:
+        """Whether there is an action for each node."""
+        return isinstance(self.action_space, NodeRows)
+
+    @property
+    def continuous(self) -> bool:
+        """Whether actions are real numbers, and not choices."""
+        space = self.action_space
+        return isinstance(space, spaces.Box) and (not self.per_node or space.dtype.kind == "f")
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        """SB3's, tried once on the flat vector that it will be given."""
+        """SB3's, tried once on a batch of zeros."""
+        space = self.reader.space
         try:
-            extractor = super().make_features_extractor().eval()
+            extractor = self.features_extractor_class(space, **self.features_extractor_kwargs).eval()
             with torch.no_grad():
-                extractor(torch.zeros(2, *self.observation_space.shape or ()))
+                extractor(_zeros(space))
         except Exception as error:
+            name = self.features_extractor_class.__name__
             raise UsageError(
-                f"features_extractor_class={self.features_extractor_class.__name__} failed ({brief(error)}). An MLP "
-                "policy's extractor gets the input pipeline's output as one flat vector, never a Dict or an image. "
-                "Write it for that and check features_extractor_kwargs, or use policy=cnn (in Python, CnnPolicy)."
+                f"features_extractor_class={name} failed ({brief(error)}). {self.reader.advice}"
             ) from error
         return extractor.train()
 
-    def adam_defaults(self) -> dict[str, Any]:
-        """The arguments that SB3 gives Adam when `optimizer_kwargs` is unset. Our `fused=True` would hide them."""
-        return {"eps": 1e-5} if isinstance(self, ActorCriticPolicy) else {}
-
-    @abstractmethod
-    def network_space(self) -> spaces.Box:
-        """The observation space that the SB3 policy is told of."""
-
-    @abstractmethod
-    def network_input(self, batch: Tensors) -> Any:
-        """The pipeline's output in the form that the networks take."""
-
-    @abstractmethod
-    def minibatch_inputs(self, batch: Tensors, size: int) -> list[Any]:
-        """Cuts the pipeline's output into minibatches of `size` observations, and gives `network_input` of each."""
+    def preprocessed(self, inputs: Any) -> Any:
+        """What a features extractor is given: floats, with a CNN's pixels in [0, 1] if `normalize_images` is on."""
+        return preprocess_obs(inputs, self.reader.space, self.normalize_images) if self.reads_images else inputs
 
     def encode(self, inputs: Any) -> Any:
-        """What the off-policy losses take for `network_input`. A policy with a shared encoder applies that here."""
+        """What the off-policy losses take for `inputs`. A policy with a shared encoder applies that here."""
         return inputs
 
     def network_action(self, inputs: Any, deterministic: bool) -> torch.Tensor:
@@ -134,8 +171,12 @@ class PipelinePolicy(BasePolicy):
         return pack(self._leaves, padded, self.device)
 
     def inputs(self, observation: Any, call: Call) -> Any:
-        """What the networks take for a batch of observations: the pipeline's output, as `network_input` gives it."""
-        return self.network_input(self.pipeline.forward(self.to_batch(observation), call))
+        """What the networks take for a batch of observations: the pipeline's output, as the reader gives it."""
+        return self.reader.read(self.pipeline.forward(self.to_batch(observation), call))
+
+    def minibatch_inputs(self, batch: Tensors, size: int) -> list[Any]:
+        """Cuts the pipeline's output into minibatches of `size` observations, in the form that the networks take."""
+        return self.reader.read_parts(batch, size)
 
     def scaled_action(self, batch: Batch, deterministic: bool, exploring: bool) -> torch.Tensor:
         """The networks' action for a packed batch, turned back into the env's frame of reference but not rescaled."""
@@ -183,3 +224,9 @@ class PipelinePolicy(BasePolicy):
     def save(self, path: str) -> None:
         """Refuses, because SB3's file of a policy alone has no place for the pipeline."""
         raise UsageError("This policy is saved with its algorithm. Use model.save(path).")
+
+
+def _zeros(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _zeros(leaf) for key, leaf in space.items()}
+    return torch.zeros(2, *space.shape)

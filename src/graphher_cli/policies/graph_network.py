@@ -1,72 +1,16 @@
 """The graph network that every graph policy is made of."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from gymnasium import spaces
 from torch import nn
 
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.importing import import_target
-from graphher_cli.pipelines.piece import Tensors
-from graphher_cli.policies.graph_architecture import LAYERS, GraphArchitecture
-from graphher_cli.spaces.features import features, width
-from graphher_cli.spaces.graphs import EdgeRows, NodeRows, Structure, has_action_mask, is_feature
-from graphher_cli.spaces.keys import COUNTS, MASK, NODES
-
-
-class GraphInput(NamedTuple):
-    """A packed batch of graphs, as the networks take it."""
-
-    nodes: torch.Tensor  # (nodes, features)
-    edges: torch.Tensor  # (edges, features), perhaps of width 0
-    whole: torch.Tensor  # (graphs, features): goals and other graph-level features, perhaps of width 0
-    structure: Structure
-    mask: torch.Tensor | None  # (nodes,): true for the nodes that may be chosen
-    allowed: torch.Tensor | None = None  # (graphs, actions): the same for a Discrete action of the whole graph
-
-
-class GraphReader:
-    """Sorts a space's leaves into node, edge and graph-level features."""
-
-    masks_actions = False  # Pickles of format 1 lack it.
-
-    def __init__(self, space: spaces.Dict) -> None:
-        self.groups: list[dict[str, spaces.Space]] = [{}, {}, {}]  # of the nodes, the edges and the whole graph
-        for key, leaf in space.items():
-            if is_feature(key, leaf):
-                self.groups[leaf.column if isinstance(leaf, NodeRows | EdgeRows) else 2][key] = leaf
-        self.widths = [sum(map(width, group.values())) for group in self.groups]
-        self.masked = isinstance(space.spaces.get(MASK), NodeRows)
-        self.masks_actions = has_action_mask(space)
-
-    def read(self, batch: Tensors) -> GraphInput:
-        """Joins the leaves of each group into one matrix."""
-        structure = Structure.of(batch)
-        sizes = (batch[NODES].shape[0], structure.edge_index.shape[1], structure.n_nodes.shape[0])
-        nodes, edges, whole = (
-            torch.cat([features(leaf, batch[key]) for key, leaf in group.items()], dim=1)
-            if group
-            else batch[NODES].new_zeros((size, 0))
-            for group, size in zip(self.groups, sizes, strict=True)
-        )
-        masks = (batch[MASK] != 0 if used else None for used in (self.masked, self.masks_actions))
-        return GraphInput(nodes, edges, whole, structure, *masks)
-
-    def read_parts(self, batch: Tensors, size: int) -> list[GraphInput]:
-        """What `read` gives for each `size` graphs, a number that divides the batch's. It reads them all at once."""
-        graph, totals = self.read(batch), batch[COUNTS].reshape(-1, size, 2).sum(1)
-        (edge_index, graph_of_node, n_nodes), (nodes, edges) = graph.structure, totals.t().tolist()
-        first_node = (totals[:, 0].cumsum(0) - totals[:, 0]).repeat_interleave(totals[:, 1])
-        links, owners = (edge_index - first_node).split(edges, dim=1), (graph_of_node % size).split(nodes)
-        structures = map(Structure, links, owners, n_nodes.split(size))
-        masks = (
-            [None] * len(nodes) if mask is None else mask.split(rows)
-            for mask, rows in ((graph.mask, nodes), (graph.allowed, size))
-        )
-        leaves = graph.nodes.split(nodes), graph.edges.split(edges), graph.whole.split(size)
-        return list(map(GraphInput, *leaves, structures, *masks))
+from graphher_cli.policies.options import LAYERS, GraphArchitecture
+from graphher_cli.policies.readers import GraphInput, GraphReader
+from graphher_cli.spaces.graphs import Structure
 
 
 def pool(values: torch.Tensor, structure: Structure, how: str) -> torch.Tensor:

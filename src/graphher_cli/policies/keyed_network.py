@@ -7,8 +7,9 @@ from torch import nn
 from torch.nn.functional import linear, normalize
 
 from graphher_cli.errors import UsageError
-from graphher_cli.policies.graph_architecture import GraphArchitecture
-from graphher_cli.policies.graph_network import GraphInput, GraphReader, pool
+from graphher_cli.policies.graph_network import pool
+from graphher_cli.policies.options import GraphArchitecture
+from graphher_cli.policies.readers import GraphInput, GraphReader
 
 KEY_WIDTH = 32
 KEY_FREQUENCY = 4.0  # high enough that nodes of similar description get nearly orthogonal keys
