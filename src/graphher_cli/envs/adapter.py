@@ -65,18 +65,24 @@ class AdaptedEnv(gymnasium.Wrapper):
     def reset(self, **kwargs: Any) -> tuple[Arrays, dict[str, Any]]:
         """Resets the env and the env pipeline's history."""
         observation, info = self.env.reset(**kwargs)
-        return self._padded(observation, episode_start=True), info
+        return self._padded(observation, self._call(episode_start=True)), info
 
     def step(self, action: Any) -> Any:
         """Steps with a policy's action. Of a per-node action, the rows of padding are dropped."""
         action = np.asarray(action)
         if self.interface.action == "per_node":
             action = action[: self._n_nodes]
-        observation, *rest = self.env.step(self.interface.to_env(action, exploring=True))
-        return self._padded(observation, episode_start=False), *rest
+        observation, reward, terminated, truncated, info = self.env.step(self.interface.to_env(action, exploring=True))
+        call = self._call(episode_start=False)
+        padded = self._padded(observation, call)
+        if call.info:
+            info = info | {key: value.item() for key, value in call.info.items()}
+        return padded, reward, terminated, truncated, info
 
-    def _padded(self, observation: Any, episode_start: bool) -> Arrays:
-        call = Call(exploring=True, episode_start=torch.tensor([episode_start]), history=self._history)
+    def _call(self, episode_start: bool) -> Call:
+        return Call(exploring=True, episode_start=torch.tensor([episode_start]), history=self._history)
+
+    def _padded(self, observation: Any, call: Call) -> Arrays:
         packed = self.interface.observe([observation], call)
         padded = {}
         for key, leaf in self.interface.observation_space.items():

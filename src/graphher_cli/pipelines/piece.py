@@ -28,6 +28,7 @@ class Call:
     episode_start: torch.Tensor | None = None  # (batch,) bools; None starts every row afresh
     history: dict[str, torch.Tensor] = field(default_factory=dict)  # the caller keeps it between steps
     shared: dict[str, Any] = field(default_factory=dict)  # for later pieces of this call
+    info: dict[str, torch.Tensor] = field(default_factory=dict)  # (batch,) values that env pieces add to a step's info
 
 
 class Piece(torch.nn.Module):
