@@ -1,13 +1,13 @@
 """Hindsight experience replay (Andrychowicz et al., 2017)."""
 
 from collections import Counter
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
@@ -23,7 +23,7 @@ from graphher_cli.goals.functions import Goals, goal_functions, require_goal_key
 from graphher_cli.goals.leaks import GoalLeaks
 from graphher_cli.goals.objects import Objects
 from graphher_cli.goals.relabelling import Relabeller
-from graphher_cli.goals.relay import Relay
+from graphher_cli.goals.relay import Relay, Share
 from graphher_cli.goals.returns import ENDS_AT_GOAL, GOES_ON, Transitions
 from graphher_cli.goals.selection import GoalSelection, Strategy
 from graphher_cli.spaces.codec import Arrays
@@ -79,16 +79,16 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
-        n_sampled_goal: int = 4,
+        n_sampled_goal: NonNegativeInt = 4,
         goal_selection_strategy: Strategy = "future",
         copy_info_dict: bool = False,
         *,
-        horizon: int | None = None,
-        n_steps: int = 1,
+        horizon: PositiveInt | None = None,
+        n_steps: PositiveInt = 1,
         gamma: float | None = None,
-        relabel: str = "sample",
-        priority_share: float = 0.0,
-        priority_cap: float | None = None,
+        relabel: Literal["sample", "episode_end"] = "sample",
+        priority_share: Share = 0.0,
+        priority_cap: PositiveFloat | None = None,
         ends_on_success: bool | None = None,
         keep_extra_reward: bool = False,
         success_key: str | None = None,
@@ -139,6 +139,14 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         self.env = env
         self._refresh_functions()
         self.contract.witness = None
+
+    def check_env(self, env: gymnasium.Env) -> None:
+        """Ends the check of `env` that its first episodes began. It resets the env, but takes no step."""
+        if not self.contract.facts.reward_follows_goal:
+            raise UsageError(
+                "compute_reward gives the same reward whether or not the goal is reached, so hindsight has "
+                "nothing to learn from. Compute it from its two goal arguments, not from the env's state or info."
+            )
 
     def with_store(self, store: EpisodeStore) -> Self:
         """As the base class's. The view shares the goal contract, and its episodes stay out of the diagnostics."""

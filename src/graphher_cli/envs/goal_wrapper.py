@@ -1,14 +1,17 @@
-"""Makes a goal env of one that keeps its goals in columns of the observation, or in `info`."""
+"""Makes a goal env of one that keeps its goals in columns or in `info`, and charges goal envs for ending early."""
 
+import math
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.outcomes import find_success_key
+from graphher_cli.envs.outcomes import find_success_key, read_flag
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, GOAL_KEYS, OBSERVATION
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, ENV_REWARD, FLAG_ADDED, GOAL_KEYS, OBSERVATION
+
+UNDISCOUNTED_HORIZON = 1000  # the steps that stand for "for ever" if gamma is 1
 
 
 class Place(NamedTuple):
@@ -63,12 +66,15 @@ class GoalWrapper(gymnasium.Wrapper):
         return self._with_goals(observation, info), info
 
     def step(self, action: Any) -> Any:
-        """Steps the env and replaces its reward. An env without a success flag of its own gains `is_success`."""
-        observation, _, terminated, truncated, info = self.env.step(action)
+        """Steps the env and replaces its reward. Every step has `is_success`: the env's flag, if it gave one."""
+        observation, own_reward, terminated, truncated, info = self.env.step(action)
         observation = self._with_goals(observation, info)
         reward = float(self.compute_reward(observation[ACHIEVED_GOAL], observation[DESIRED_GOAL], info))
-        if find_success_key(info) is None:
-            info = {**info, "is_success": reward == 0}
+        info = {**info, ENV_REWARD: np.asarray(own_reward, float).item()}
+        if (key := find_success_key(info)) is None:
+            info |= {"is_success": reward == 0, FLAG_ADDED: True}
+        else:
+            info.setdefault("is_success", info[key])
         return observation, reward, terminated, truncated, info
 
     def _with_goals(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
@@ -91,6 +97,50 @@ class GoalWrapper(gymnasium.Wrapper):
                     f"Choose some with {_config_key(key)}.columns."
                 )
         return self._from_info[key].copy()
+
+
+def worst_return(worst_reward: float, gamma: float) -> float:
+    """What an episode is worth that gets `worst_reward` for ever. An early ending that pays no more is never a gain."""
+    return worst_reward / (1 - gamma) if gamma < 1 else worst_reward * UNDISCOUNTED_HORIZON
+
+
+class EarlyEndingCharge(gymnasium.Wrapper):
+    """Lowers the reward of an early ending away from the goal to `worst_return`, for learners without hindsight.
+
+    Where each step costs something, the learner would otherwise crash to stop the costs.
+    """
+
+    def __init__(self, env: gymnasium.Env, gamma: float, success_key: str | None) -> None:
+        super().__init__(env)
+        self._gamma, self._success_key = gamma, success_key
+        self._time_limit = (env.spec and env.spec.max_episode_steps) or math.inf
+        self._steps, self._worst = 0, math.inf
+
+    def reset(self, **kwargs: Any) -> Any:
+        """Starts an episode. Nothing carries over, so that a resumed run gives the same rewards."""
+        self._steps, self._worst = 0, math.inf
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        """Steps the env. Without a success flag, a step is away from the goal if no earlier one had a worse reward."""
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        reward = np.asarray(reward, float).item()
+        self._steps += 1
+        if terminated and self._steps < self._time_limit:
+            # The last reward may hold a penalty, so it is no guide to what a step costs.
+            worst = self._worst if self._steps > 1 else max(reward, -1.0)
+            key = self._success_key or find_success_key(info)
+            if worst < 0 and (not read_flag(info, key) if key else reward <= worst):
+                reward = min(reward, worst_return(worst, self._gamma))
+        self._worst = min(self._worst, reward)
+        return observation, reward, terminated, truncated, info
+
+
+def charge_early_endings(env: gymnasium.Env, gamma: float, success_key: str | None) -> gymnasium.Env:
+    """A goal env in an `EarlyEndingCharge`, and any other env as it is."""
+    space = getattr(env.observation_space, "nested", env.observation_space)
+    has_goals = isinstance(space, spaces.Dict) and all(key in space.spaces for key in GOAL_KEYS)
+    return EarlyEndingCharge(env, gamma, success_key) if has_goals else env
 
 
 def _config_key(goal_key: str) -> str:

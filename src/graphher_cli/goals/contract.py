@@ -150,6 +150,22 @@ class GoalContract:
         self._warn(doubts.mismatch(differs & ~extra, steps.rewards, goal_rewards, refuse=early))
         return np.where(extra, steps.rewards - goal_rewards, 0), ended_at_goal
 
+    def unexplained_rewards(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
+        """Which real rewards `compute_reward` does not explain, and what it gives for each step."""
+        computed = self._real_goal_rewards(steps, np.array(steps.infos))
+        return ~close(steps.rewards, computed) & ~steps.terminated, computed
+
+    def describe(self) -> dict[str, str]:
+        """The lines of a run's summary."""
+        facts = self.facts
+        unseen = not (facts.went_on_at_goal or facts.ended_at_goal)
+        return {
+            "reward": f"{facts.reward_range[0] + 0:.3g} to {facts.reward_range[1] + 0:.3g}; compute_reward "
+            f"{'is batched' if facts.reward_batched else 'is called step by step'} and needs "
+            f"{'info: ' + ', '.join(facts.info_keys) if facts.info_keys else 'no info'}",
+            "ends at goal": "yes" if self.ends_on_success else "not seen yet" if unseen else "no",
+        }
+
     def _warn(self, message: str | None) -> None:
         """Warns once of each doubt. Python would repeat it, since `catch_warnings` makes it forget what it showed."""
         if message is not None and message not in self._warned:

@@ -78,7 +78,7 @@ def require_goal_keys(space: spaces.Space) -> None:
         found = f"has the keys {', '.join(keys)}" if keys else f"is a {type(space).__name__}"
         raise UsageError(
             f"Hindsight needs a Dict observation with {' and '.join(missing)}, but this one {found}. "
-            "Add them to the env, or use buffer=replay."
+            "Say where the env keeps its goals with env.goal, add those keys to it, or use buffer=replay."
         )
     achieved, desired = (keys[key] for key in GOAL_KEYS)
     if achieved.shape != desired.shape:

@@ -7,10 +7,7 @@ import numpy as np
 
 from graphher_cli.goals.episodes import Draw, Episodes, StoredRows
 from graphher_cli.spaces.codec import Arrays
-from graphher_cli.spaces.keys import STEP_ENDING, STEP_REWARD
-
-# How a stored step ended. A time-out counts as going on, so that its value is bootstrapped.
-GOES_ON, ENDS_AT_GOAL, ENDS_OTHERWISE = 0, 1, 2
+from graphher_cli.spaces.keys import ENDS_AT_GOAL, ENDS_OTHERWISE, GOES_ON, STEP_ENDING, STEP_REWARD  # noqa: F401
 
 Selection = np.ndarray | slice  # A mask over a batch, or `slice(None)` for all of it.
 Outcome = tuple[np.ndarray, np.ndarray]  # The reward of each step, and whether it is terminal.

@@ -33,6 +33,13 @@ EPISODE_RETURN = "step.episode_return"  # of demonstrations only
 FIXED = ("fixed.goal", "fixed.rewards", "fixed.dones", "fixed.steps")  # relabellings made at an episode's end
 FIRST_ROWS = "graph.first_rows"  # where a stored graph's nodes and edges start
 
+# The values of STEP_ENDING. A time-out counts as going on, so that its value is bootstrapped.
+GOES_ON, ENDS_AT_GOAL, ENDS_OTHERWISE = 0, 1, 2
+
+# `env.goal` adds these to a step's info.
+ENV_REWARD = "graphher.env_reward"  # the env's own reward, which logs show
+FLAG_ADDED = "graphher.flag_added"  # true if `is_success` comes from the tolerance, and not from the env
+
 # Built-in pieces and the relay add these.
 HEADING = "heading"  # the angle by which `frame` turned the plane
 TIME_LEFT = "time_left"
