@@ -3,6 +3,7 @@
 from typing import Any
 
 import stable_baselines3 as sb3
+from pydantic import PositiveInt
 
 from graphher_cli.algorithms.td3 import TD3
 
@@ -13,6 +14,6 @@ class DDPG(TD3, sb3.DDPG):  # type: ignore[misc]
     :param policy_delay: the number of critic updates for each update of the actor and the target networks.
     """
 
-    def __init__(self, *args: Any, policy_delay: int = 1, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, policy_delay: PositiveInt = 1, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.policy_delay = policy_delay

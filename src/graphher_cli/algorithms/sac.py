@@ -6,6 +6,7 @@ from typing import Any
 
 import stable_baselines3 as sb3
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
@@ -36,7 +37,7 @@ class SoftActorCritic(TunedOffPolicy):
     ent_coef_tensor: Tensor
     ent_coef_optimizer: Any
 
-    def __init__(self, *args: Any, actor_learning_rate: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, actor_learning_rate: PositiveFloat | None = None, **kwargs: Any) -> None:
         self.actor_learning_rate = actor_learning_rate
         super().__init__(*args, **kwargs)
 

@@ -1,10 +1,11 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
 from functools import reduce
-from typing import Any
+from typing import Annotated, Any
 
 import stable_baselines3 as sb3
 import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
@@ -36,12 +37,12 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
     def __init__(
         self,
         *args: Any,
-        actor_learning_rate: float | None = None,
+        actor_learning_rate: PositiveFloat | None = None,
         bound_targets: bool = False,
-        action_penalty: float = 0.0,
-        saturation_penalty: float = 0.0,
-        exploration_noise: float = 0.0,
-        random_action_share: float = 0.0,
+        action_penalty: NonNegativeFloat = 0.0,
+        saturation_penalty: NonNegativeFloat = 0.0,
+        exploration_noise: NonNegativeFloat = 0.0,
+        random_action_share: Annotated[float, Field(ge=0, le=1)] = 0.0,
         **kwargs: Any,
     ) -> None:
         self.actor_learning_rate = actor_learning_rate
