@@ -7,15 +7,14 @@ import io
 import os
 import re
 import sys
-import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, load_env_creator, parse_env_id
 
-from graphher_cli.envs.cameras import OwnGLContext, mujoco_renderers
+from graphher_cli.envs.gl import OwnGLContext, mujoco_renderers
+from graphher_cli.envs.quirks import repaired
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.importing import import_user_module
 
@@ -83,7 +82,7 @@ def _without_window(spec: EnvSpec | None) -> dict[str, Any]:
 
 
 def make_env(env_id: str, kwargs: dict[str, Any] | None = None, max_episode_steps: int | None = None) -> gymnasium.Env:
-    """Builds an env as `gymnasium.make` does.
+    """Builds an env as `gymnasium.make` does, and repairs the quirks of known packages.
 
     `env_id` may start with a module to import, as in `my_module:Name-v0`, or name its class: `my_module:MyEnv`.
     """
@@ -101,9 +100,6 @@ def make_env(env_id: str, kwargs: dict[str, Any] | None = None, max_episode_step
         cause = str(error).partition(" was raised from the environment creator")[0]
         fix = f"If this version is too old, use {newer}." if newer else "Check env.kwargs and the env's constructor."
         raise UsageError(f"Cannot build '{name}' ({type(error).__name__}: {cause}). {fix}") from error
-    # Gymnasium-Robotics' mazes leave the XML that they were built from in the temporary folder.
-    leftover = getattr(env.unwrapped, "tmp_xml_file_path", None)
-    if leftover and Path(leftover).is_relative_to(tempfile.gettempdir()):
-        Path(leftover).unlink(missing_ok=True)
+    env = repaired(env)
     draws_off_screen = env.render_mode not in (None, "human")
     return OwnGLContext(env) if draws_off_screen and mujoco_renderers(env) else env

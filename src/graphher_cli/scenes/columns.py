@@ -143,7 +143,8 @@ class ColumnRoles:
         steps, (x, y) = self.steps, self.workspace.plane
         moving = self.workspace.moving(steps)
         angles = np.flatnonzero(turns_with_object(steps, self.workspace) & self.free).tolist()
-        angles = [c for c in angles if correlation(self.values[moving, c], steps.before.columns[moving, c]) > 0.7]
+        before, after = np.sin(steps.before.columns[moving]), np.sin(self.values[moving])  # An angle may wrap round.
+        angles = [c for c in angles if correlation(after[:, c], before[:, c]) > 0.7]
         if not angles:
             return {}
         yaw = max(angles, key=lambda column: np.median(np.abs(self.change[moving, column])))

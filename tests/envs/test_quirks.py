@@ -1,0 +1,58 @@
+import gymnasium
+import numpy as np
+import pytest
+from PIL import Image
+from tiny_runs import assert_same_run, resume, trained
+
+from graphher_cli.envs.factory import make_env
+
+
+@pytest.mark.parametrize("task", ["Reach", "Push", "PickAndPlace", "Slide"])
+def test_fetch_takes_the_very_same_steps(task):
+    ours, stock = make_env(f"Fetch{task}-v4"), gymnasium.make(f"Fetch{task}-v4")
+    assert "generate_mujoco_observations" in vars(ours.unwrapped)
+    observation, _ = ours.reset(seed=0)
+    np.testing.assert_equal(observation, stock.reset(seed=0)[0])
+    for noise in np.random.default_rng(0).uniform(-1, 1, (50, 4)):
+        action = toward_object(observation, noise)
+        step = ours.step(action)
+        np.testing.assert_equal(step, stock.step(action))
+        observation = step[0]
+
+
+def toward_object(observation, noise):
+    pull = np.zeros_like(noise)
+    pull[:3] = 20 * (observation["achieved_goal"][:3] - observation["observation"][:3])
+    return np.clip(0.5 * noise + pull, -1, 1)
+
+
+def episode(env, seed):
+    observations = [env.reset(seed=seed)[0]]
+    for noise in np.random.default_rng(seed).uniform(-1, 1, (20, *env.action_space.shape)):
+        observations.append(env.step(toward_object(observations[-1], noise))[0])
+    return observations
+
+
+@pytest.mark.parametrize("task", ["Push", "Stack", "Flip", "PickAndPlaceJoints"])
+def test_a_panda_episode_follows_from_its_seed_whatever_came_before(task, tmp_path, monkeypatch):
+    assets = pytest.importorskip("panda_gym.assets", reason="needs PyBullet")
+    monkeypatch.setattr(assets, "get_data_path", lambda: str(tmp_path))  # The wheel lacks PandaFlip's texture.
+    Image.new("RGB", (2, 2)).save(tmp_path / "colored_cube.png")
+    with make_env(f"panda_gym:Panda{task}-v3") as one, make_env(f"panda_gym:Panda{task}-v3") as other:
+        forward = [episode(one, seed) for seed in (0, 1, 2)]
+        backward = [episode(other, seed) for seed in (2, 1, 0)]
+        np.testing.assert_equal(forward, backward[::-1])
+        np.testing.assert_equal(*([env.reset(seed=3), env.reset()] for env in (one, other)))
+        assert "graphher" not in one.spec.to_json()
+
+
+@pytest.mark.slow
+def test_panda_resumes_exactly_from_within_an_episode(tmp_path, capsys):
+    pytest.importorskip("panda_gym", reason="needs PyBullet")
+    run = "env.id=panda_gym:PandaPush-v3 env.max_episode_steps=35 buffer=her policy.net_arch=[8] algo.batch_size=8"
+    run = f"{run} algo.learning_starts=50 algo.train_freq=50 eval.episodes=1 eval.every=100 log.every=100".split()
+    whole, halves = trained(tmp_path / "a", run, "total_steps=200"), trained(tmp_path / "b", run, "total_steps=100")
+    assert resume(halves, "total_steps=200") == 0
+    assert_same_run(halves, whole)
+    said = capsys.readouterr().err
+    assert "yaw 11" in said and "Warning" not in said
