@@ -31,7 +31,7 @@ WIRED = {
     *("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class"),
     *("rollout_buffer_kwargs", "learner_pipeline", "optimize_memory_usage"),
     *("observation_space", "action_space", "lr_schedule", "pipeline", "optimizer_class", "squash_output"),
-    "normalize_images",
+    "network",
 }
 # The algorithm passes these on to its policy and its buffer.
 SET_BY_ALGORITHM = {"buffer_size", "n_envs", "n_steps", "gamma", "use_sde", "success_key"}
@@ -165,7 +165,7 @@ def policy_recipe(policy: PolicySettings, algo: AlgoSettings) -> dict[str, Any]:
 
 def policy_constructor(recipe: dict[str, Any], *, trust_code: bool) -> Constructor:
     """The policy of a recipe or a saved model. Without `trust_code`, one that names a user's code is refused."""
-    arguments = dict(recipe["options"])
+    arguments = {**recipe["options"], "network": recipe["policy"]}
     layer = arguments.get("layer", "")
     if not trust_code and layer.rpartition(".")[0] not in TRUSTED_LAYER_MODULES:
         raise UsageError(f"This run needs the code '{layer}'. If you trust the run, pass trust_code=True.")
