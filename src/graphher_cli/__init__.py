@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from graphher_cli import moved
+from graphher_cli.runs import migrations
 
 if TYPE_CHECKING:
     from graphher_cli.agent.agent import Agent
 
 __all__ = ["load", "train"]
 
-moved.install()
+migrations.install()
 
 
 def train(overrides: Sequence[str] = ()) -> Path:

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import graphher_cli
 from graphher_cli import algorithms
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.factory import make_env
+from graphher_cli.runs.migrations import Remnant
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SPRINGS = {"id": "graphher/SpringNetwork-v0", "kwargs": {"n_nodes": 3}, "adapter": {"max_nodes": 4, "max_edges": 16}}
@@ -32,6 +35,7 @@ EXPECTED = {
     for release in ("9a2ee59", "da768c8")
     for name, expected in json.loads((FIXTURES / release / "sb3" / "expected.json").read_text()).items()
 }
+AGENTS = sorted(path.stem.removeprefix("agent_") for path in FIXTURES.glob("da768c8/sb3/agent_*.pkl"))
 
 
 def build_env(spec):
@@ -63,7 +67,7 @@ def test_a_stored_zip_and_buffer_give_what_they_gave_and_go_on_learning(name):
     ("pickled", "run"),
     [
         ("9a2ee59/sb3/agent.pkl", "9a2ee59/graph_her"),
-        *((f"da768c8/sb3/agent_{name}.pkl", f"da768c8/{name}") for name in ("stack", "cnn", "mask_key")),
+        *((f"da768c8/sb3/agent_{name}.pkl", f"da768c8/{name}") for name in AGENTS),
     ],
 )
 def test_a_pickled_agent_acts_as_its_run_does(pickled, run):
@@ -71,3 +75,14 @@ def test_a_pickled_agent_acts_as_its_run_does(pickled, run):
     observation, _ = make_env(env["id"], env["kwargs"]).reset(seed=0)
     agents = pickle.loads((FIXTURES / pickled).read_bytes()), graphher_cli.load(FIXTURES / run)
     np.testing.assert_array_equal(*(agent.predict(observation, deterministic=True)[0] for agent in agents))
+
+
+def test_every_policy_piece_buffer_and_space_that_a_zip_may_name_is_found():
+    classes = pickle.loads((FIXTURES / "da768c8/sb3/classes.pkl").read_bytes())
+    assert [cls for cls in classes if issubclass(cls, Remnant)] == []
+
+
+@pytest.mark.slow
+def test_plain_pickle_opens_every_stored_pickle_without_a_prior_import():
+    program = "import pickle, sys\nfor path in sys.argv[1:]: pickle.load(open(path, 'rb'))"
+    subprocess.run([sys.executable, "-c", program, *sorted(FIXTURES.glob("*/sb3/*.pkl"))], check=True)

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from tiny_runs import assert_logs_agree, info, resume, rows, same_weights, weights
+from tiny_runs import assert_logs_agree, assert_same_run, info, resume, rows, same_weights, weights
 
 import graphher_cli
 from graphher_cli.cli.main import exit_status
 from graphher_cli.envs.factory import make_env
 from graphher_cli.envs.tasks.spring_network import SpringNetworkEnv
+from graphher_cli.runs.folder import RunFolder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RUNS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/run.json"))
@@ -85,3 +86,26 @@ def test_a_stored_sweep_keeps_its_runs_gains_a_seed_and_is_reported(capfd):
     assert info(sweep / "2")["status"] == "finished"
     assert exit_status(["report", "sweep", "out=report"]) == 0
     assert Path("report/report.html").is_file()
+
+
+def test_a_stored_run_stays_readable_wherever_its_first_resume_is_killed(monkeypatch):
+    """Each file is replaced whole, so the folder after each replacement is all that a kill can leave."""
+    run, replace, states = Path(shutil.copytree(FIXTURES / "da768c8/mask_key", "run")), Path.replace, []
+    config = RunFolder(run).read_config()
+
+    def replace_and_copy(source, target):
+        replaced = replace(source, target)
+        states.append(Path(shutil.copytree(run, f"killed_{len(states)}")))
+        return replaced
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace_and_copy)
+        assert resume(run, "total_steps=100") == 0
+    assert len(states) > 4
+    for killed in states:
+        assert RunFolder(killed).read_config() | {"total_steps": 0} in [
+            known | {"total_steps": 0} for known in (config, RunFolder(run).read_config())
+        ]
+        graphher_cli.load(killed)
+        assert resume(killed, "total_steps=100") == 0
+        assert_same_run(killed, run)

@@ -26,7 +26,7 @@ def test_a_run_holds_these_files_and_facts():
         *("checkpoints/step-000000000100.npz", "checkpoints/step-000000000120.npz"),
     }
     facts = info(run)
-    assert (facts["format_version"], facts["status"], facts["steps"]) == (1, "finished", 120)
+    assert (facts["format_version"], facts["status"], facts["steps"]) == (2, "finished", 120)
     assert facts["last_eval"]["step"] == 120 and {"train_seconds", "checkpoint_seconds", "git_commit"} <= set(facts)
     assert {"python", "torch", "mujoco", "graphher"} <= set(facts["versions"])
     assert facts["command"] == ["graphher", "train", *tiny(), "checkpoint.every=20", "run_dir=run"]
@@ -60,7 +60,7 @@ def test_a_folder_with_other_files_is_not_taken_but_a_launchers_is(capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps({"format_version": 2}), "Upgrade graphher"),
+        (json.dumps({"format_version": 3}), "Upgrade graphher"),
         (json.dumps({"format_version": 1}), "is damaged"),
         ('{"format_ver', "is damaged"),
     ],
@@ -93,7 +93,7 @@ def test_json_holds_no_nan_or_infinity():
     value = {"return": [math.nan, np.float32("inf"), np.int64(3), np.array([0.1, -np.inf])], "note": "NaN"}
     assert to_json(value) == '{"return": [null, null, 3, [0.1, null]], "note": "NaN"}'
     RunFolder(".").write_info({"score": math.nan})
-    assert info(".") == {"score": None}
+    assert info(".")["score"] is None
 
 
 def test_a_held_lock_is_named():

@@ -3,5 +3,5 @@
 Only `runs.tree` imports torch, and only `runs.journal` Gymnasium, so that reports and sweeps start quickly.
 """
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATUSES = ("finished", "running", "interrupted", "failed")

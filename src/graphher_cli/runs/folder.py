@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,6 +14,7 @@ from graphher_cli.errors import UsageError
 from graphher_cli.runs import FORMAT_VERSION, STATUSES, logs
 from graphher_cli.runs.files import replacing_path, to_json, write_text
 from graphher_cli.runs.locking import locked
+from graphher_cli.runs.migrations import stamped, upgrade, upgrade_with_config
 
 MODELS = ("best", "latest")
 DEMONSTRATIONS = "demonstrations.npz"
@@ -65,6 +67,9 @@ class RunFolder:
 
     def read_info(self) -> dict[str, Any]:
         """The contents of run.json. Raises `UsageError` if it is missing, damaged or of a newer format."""
+        return stamped(upgrade("info", self._stored_info()))
+
+    def _stored_info(self) -> dict[str, Any]:
         if not self.is_run():
             inner = next((path.parent for path in sorted(self.path.glob("*/run.json"))), None)
             reason = "it has no run.json" if self.path.exists() else "it does not exist"
@@ -84,7 +89,9 @@ class RunFolder:
 
     def write_info(self, info: dict[str, Any]) -> None:
         """Replaces run.json."""
-        text = to_json(info, indent=2) + "\n"
+        if self.is_run() and self.has_config() and self._config_format() < FORMAT_VERSION:
+            self.write_config(self.read_config())  # Only the old run.json tells the format of an old config.
+        text = to_json(stamped(info), indent=2) + "\n"
         try:
             write_text(self.info_path, text)
         except OSError:  # A full disk has no room for a second copy, but the old file's block can be reused.
@@ -99,7 +106,12 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         """The run's resolved config. Raises `UsageError` if the folder is no readable run."""
         self.read_info()
-        return read_yaml(self.config_path)
+        return upgrade("config", read_yaml(self.config_path) | {"format_version": self._config_format()})
+
+    def _config_format(self) -> int:
+        """The format that config.yaml names in its first line, or else that of run.json."""
+        named = re.match(rb"# format (\d+)\b", self.config_path.read_bytes())
+        return int(named[1] if named else self._stored_info()["format_version"])
 
     def read_config_text(self) -> str:
         """config.yaml as it is written."""
@@ -107,7 +119,7 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         """Replaces config.yaml."""
-        write_text(self.config_path, dump_yaml(config))
+        write_text(self.config_path, f"# format {FORMAT_VERSION}\n{dump_yaml(config)}")
 
     def read_metrics(self, on_damage: Callable[[str], None] | None = None) -> list[dict[str, float]]:
         """A row for each logging interval. See `logs.read_log` for what damage does."""
@@ -147,7 +159,7 @@ class RunFolder:
             path.unlink(missing_ok=True)
         else:
             path.parent.mkdir(exist_ok=True)
-            save_tree(path, model)
+            save_tree(path, stamped(model))
 
     def load_model(self, which: str = "best") -> dict[str, Any]:
         """The "best" or "latest" model. For a run that was never evaluated, the latest is also the best."""
@@ -167,7 +179,7 @@ class RunFolder:
         if not path.exists():
             raise UsageError(f"'{self.path}' has no saved model yet. Continue it with graphher resume.")
         try:
-            return load_tree(path)
+            return stamped(upgrade("model", load_tree(path)))
         except Damaged as error:
             raise UsageError(
                 f"'{path}' is damaged ({error}). graphher resume writes it again from the checkpoint."
@@ -177,19 +189,21 @@ class RunFolder:
         """Keeps the run's own copy of its demonstrations, so that it can go on without their dataset."""
         from graphher_cli.runs.tree import save_tree
 
-        save_tree(self.path / DEMONSTRATIONS, state)
+        save_tree(self.path / DEMONSTRATIONS, stamped(state))
 
     def load_demonstrations(self) -> dict[str, Any]:
         """What `save_demonstrations` kept."""
         from graphher_cli.runs.tree import Damaged, load_tree
 
         try:
-            return load_tree(self.path / DEMONSTRATIONS)
+            state = load_tree(self.path / DEMONSTRATIONS)
         except Damaged as error:
             raise UsageError(
                 f"'{self.path / DEMONSTRATIONS}' is missing or damaged ({error}), so the run cannot go on. Restore it "
                 "from a copy, or start another run from its weights with init_from."
             ) from None
+        upgrade_with_config("demonstrations", state, self.read_config).pop("config", None)
+        return state
 
     def checkpoints(self) -> list[Path]:
         """The checkpoint files, newest first."""
@@ -206,7 +220,7 @@ class RunFolder:
         self._checkpoints.mkdir(exist_ok=True)
         for half_written in self._checkpoints.glob(".*.partial"):
             half_written.unlink()
-        save_tree(self._checkpoints / f"step-{step:012d}.npz", state)
+        save_tree(self._checkpoints / f"step-{step:012d}.npz", stamped(state))
         for stale in self.checkpoints()[keep:]:
             stale.unlink()
 
@@ -224,7 +238,7 @@ class RunFolder:
                 continue
             for newer in damaged:
                 newer.replace(newer.with_suffix(".damaged"))
-            return state
+            return upgrade_with_config("checkpoint", state, self.read_config)
         # A latest model proves that there was a checkpoint. Starting over would wipe that model and the logs.
         if damaged or self._model_path("latest").exists():
             raise UsageError(
