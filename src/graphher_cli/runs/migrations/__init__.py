@@ -74,16 +74,17 @@ def upgraded_zip(path: Any, custom_objects: Stored | None = None) -> Any:
     file = save_util.open_path(path, "r", suffix="zip")
     try:
         with zipfile.ZipFile(file) as archive:
-            version = json.loads(archive.read("data")).get("format_version", 1)
+            described = json.loads(archive.read("data"))
     except (zipfile.BadZipFile, KeyError):
         return path  # SB3 says what is wrong with it.
     finally:
         if file is not path:
             file.close()
-    if version == FORMAT_VERSION:
+    if (version := described.get("format_version", 1)) == FORMAT_VERSION:
         return path
     data, params, variables = save_util.load_from_zip_file(path, custom_objects=custom_objects, device="cpu")
-    parts = upgrade("zip", {"format_version": version, "data": data, "params": params, "variables": variables})
+    parts = {"format_version": version, "data": data, "params": params, "variables": variables, "described": described}
+    upgrade("zip", parts)
     save_util.save_to_zip_file(copy := io.BytesIO(), stamped(parts["data"]), parts["params"], parts["variables"])
     return copy
 
