@@ -1,7 +1,8 @@
 """Small envs for whole runs, named as `toy_run_envs:NAME-v0`.
 
 TOY_FAULT=KIND:STEP makes an env misbehave at that step of its life. Only envs built with `faulty=True`
-obey, so `env.per_env_kwargs` can spare the env that checks and evaluates.
+obey, so `env.per_env_kwargs` can spare the env that checks and evaluates. With `faulty="evaluation"`, STEP counts the
+evaluations of a run with seed 0, and the fault comes in their second episode.
 """
 
 import os
@@ -13,6 +14,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.envs.tasks.spring_network import SpringNetworkEnv
 from graphher_cli.spaces.records import RecordSpace
 
@@ -22,11 +24,17 @@ class Faults(gymnasium.Wrapper):
         super().__init__(env)
         kind, _, step = os.environ.get("TOY_FAULT", ":0").partition(":")
         self.kind, self.left = kind, int(step) if faulty else 0
+        self.counts_all, self.counts_next = faulty != "evaluation", False
+
+    def reset(self, *, seed=None, options=None):
+        self.counts_next = seed == episode_seed(0, EVALUATION, 0, 1)
+        return self.env.reset(seed=seed, options=options)
 
     def step(self, action):
         observation, reward, *rest = self.env.step(action)
-        self.left -= 1
-        if self.left == 0:
+        counts, self.counts_next = self.counts_all or self.counts_next, False
+        self.left -= counts
+        if counts and self.left == 0:
             if self.kind == "raise":
                 raise RuntimeError("the gearbox jammed")
             if self.kind == "exit":

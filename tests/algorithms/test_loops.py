@@ -140,12 +140,16 @@ def test_final_log_std_makes_the_noise_fall_linearly_in_place_of_being_learnt(na
     cls, seen = getattr(algorithms, name), []
     options = {"n_steps": 64, "learning_rate": 0.01, "final_log_std": -2.0, "seed": 0}
     model = cls("MlpPolicy", "Pendulum-v1", policy_kwargs={"log_std_init": -1.0}, **options)
-    model.before_rollout = lambda: seen.append(model.policy.log_std.item())
-    model.learn(256).save(tmp_path / "model")
+
+    def watch(*_):
+        seen.extend([model.policy.log_std.item()] * (model.num_timesteps % 64 == 1))
+        return True
+
+    model.learn(256, watch).save(tmp_path / "model")
     assert seen == [-1, -1.25, -1.5, -1.75]
     noise = cls.load(tmp_path / "model").policy.log_std
     assert noise.item() == -2 and not noise.requires_grad
-    model.learn(256, reset_num_timesteps=False).learn(64)  # twice as long, and then afresh from these weights
+    model.learn(256, watch, reset_num_timesteps=False).learn(64, watch)  # twice as long, and then afresh
     assert seen[4:] == [-1.5, -1.625, -1.75, -1.875, -1]
     with pytest.raises(UsageError, match="continuous actions"):
         cls("MlpPolicy", "CartPole-v1", **options)

@@ -72,8 +72,8 @@ def test_a_faulty_env_fails_the_run_with_the_step_and_the_cause(fault, step, cau
 
 
 def test_a_nan_reward_in_an_evaluation_fails_the_run(monkeypatch):
-    monkeypatch.setenv("TOY_FAULT", "nan_reward:130")  # in the second evaluation
-    assert train("run", tiny(), "env.kwargs.faulty=true") == 1
+    monkeypatch.setenv("TOY_FAULT", "nan_reward:2")
+    assert train("run", tiny(), "env.kwargs.faulty=evaluation") == 1
     assert (info("run")["status"], info("run")["steps"], info("run")["last_eval"]["step"]) == ("failed", 80, 40)
     assert "NaN or infinite reward in an evaluation" in info("run")["error"]
 

@@ -43,20 +43,13 @@ def test_evaluating_in_the_training_env_opens_no_other_and_changes_nothing_that_
 @pytest.mark.slow
 @pytest.mark.parametrize(("buffer", "algo"), [("her", "ddpg"), ("rollout", "ppo")])
 def test_a_signal_during_such_an_evaluation_leaves_no_trace(buffer, algo, monkeypatch):
-    overrides = tiny("Point", buffer, algo, "n_envs=1", "env.kwargs.faulty=true", IN_TRAINING_ENV)
+    overrides = tiny("Point", buffer, algo, "n_envs=1", "env.kwargs.faulty=evaluation", IN_TRAINING_ENV)
     with monkeypatch.context() as patch:
-        patch.setenv("TOY_FAULT", "SIGTERM:155")  # the checks take 109 steps, and the evaluation starts 42 later
+        patch.setenv("TOY_FAULT", "SIGTERM:1")
         assert train("run", overrides) == 143
     assert info("run")["steps"] in (40, 45, 50)
     assert resume("run") == 0
     assert_same_run("run", trained("whole", overrides))
-
-
-def test_a_shared_robot_is_noticed_and_a_separate_one_is_not(capsys):
-    trained("shared", ONE, "total_steps=40")
-    assert "share one robot or simulator" in capsys.readouterr().err
-    trained("separate", tiny(), "total_steps=40")
-    assert "share one robot" not in capsys.readouterr().err
 
 
 def test_evaluating_in_a_worker_is_refused(capsys):

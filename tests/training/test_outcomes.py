@@ -115,16 +115,15 @@ DOCK += ["total_steps=240", "seed=2"]
 
 
 @pytest.mark.slow
-def test_a_success_key_that_appears_late_counts_for_the_whole_run_however_it_is_stopped(capsys):
+def test_a_success_key_that_appears_late_counts_from_then_on_however_it_is_stopped(capsys):
     run = trained("run", DOCK)
     episodes = rows(run, "episodes")
     first = next(int(episode["step"]) for episode in episodes if episode["terminated"] == "1")
     assert 60 < first < 200  # after an evaluation, and before the last
-    assert all((one["success"], one["failed"]) == (one["terminated"], one["truncated"]) for one in episodes)
-    assert all(row["result/failed"] == row["result/truncated"] for row in rows(run, "metrics"))
-    assert {row["eval/success_rate"] for row in rows(run, "metrics") if row["eval/return"]} == {"0.0"}
-    totals = info(run)["outcomes"]
-    assert (totals["success"], totals["failed"]) == (totals["terminated"], totals["truncated"])
+    earlier, later = ([one for one in episodes if (int(one["step"]) >= first) == late] for late in (False, True))
+    assert all((one["success"], one["failed"]) == (one["terminated"], one["truncated"]) for one in later)
+    assert all(one["success"] in ("", "0") for one in earlier) and earlier[0]["failed"] == ""
+    assert info(run)["outcomes"]["success"] == info(run)["outcomes"]["terminated"]
     assert info(run)["best_eval"]["success_rate"] == 0 and info(run)["last_eval"]["failed"] == 2
     assert_logs_agree(run)
 
@@ -135,7 +134,6 @@ def test_a_success_key_that_appears_late_counts_for_the_whole_run_however_it_is_
         assert_same_run(name, run)
     assert not list(run.parent.glob("*/*.changed-*"))
 
-    assert rows(trained("named", DOCK, "env.success_key=is_success"), "episodes") == episodes
     capsys.readouterr()
     assert exit_status(["eval", "run", "episodes=3", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["failed"] == 3

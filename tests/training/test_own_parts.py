@@ -22,10 +22,10 @@ from tiny_runs import (
 
 import graphher_cli
 from graphher_cli.agent.saved_run import SavedRun
-from graphher_cli.algorithms.noise import get_noise_state, set_noise_state
 from graphher_cli.cli.main import exit_status
 from graphher_cli.config.instantiating import instantiate
 from graphher_cli.errors import UsageError
+from graphher_cli.training.snapshot import get_noise_state, set_noise_state
 
 NOISE = "stable_baselines3.common.noise"
 LINEAR = "_target_:stable_baselines3.common.utils.LinearSchedule,end_fraction:1"

@@ -152,10 +152,9 @@ def test_a_signal_does_not_wait_for_a_slow_rollout(stop, monkeypatch):
     assert_same_run(trained("run", overrides), trained("alone", overrides))
 
 
-@pytest.mark.parametrize(("fault", "step"), [("SIGTERM:130", 80), ("SIGTERM:145", 120)])
+@pytest.mark.parametrize(("fault", "step"), [("SIGTERM:2", 80), ("SIGTERM:3", 120)])
 def test_an_evaluation_that_a_signal_cuts_short_is_done_again(fault, step, stop, alone):
-    # The checks and the first evaluation take 124 of this env's steps, and each later evaluation takes 14.
-    overrides = tiny("Point", "her", "ddpg", "env.kwargs.faulty=true")
+    overrides = tiny("Point", "her", "ddpg", "env.kwargs.faulty=evaluation")
     assert stop(fault, overrides) == 143
     assert (info("run")["steps"], info("run")["last_eval"]["step"]) == (step, step - 40)
     assert resume("run") == 0

@@ -1,10 +1,6 @@
 """Judging a policy in the unmodified env, on seeded episodes that training never sees."""
 
-import hashlib
-import io
 import math
-import pickle
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +9,10 @@ import numpy as np
 import torch
 
 from graphher_cli.agent.agent import Agent
-from graphher_cli.agent.forks import play_shared
-from graphher_cli.envs.outcomes import OUTCOME, SEEN_KEY, Outcome, OutcomeRecorder, SuccessRule, without_flag
+from graphher_cli.agent.workers import EnvWorker
+from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, SuccessRule, judged_together, with_time_limit
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
-from graphher_cli.runs.logs import OUTCOMES
+from graphher_cli.runs.logs import COUNTED, OUTCOMES
 
 
 def play(
@@ -30,69 +26,71 @@ def play(
     *,
     info_keys: Sequence[str] = (),
     deterministic: bool = True,
-    idle_cores: bool = False,
+    stop: Callable[[], bool] = lambda: False,
 ) -> list[Outcome]:
-    """Plays episodes, and gives their outcomes. Sampled actions are seeded by their episode, in torch's generator.
+    """Plays episodes in order, and gives their outcomes. Sampled actions are seeded by their episode.
 
     `max_steps` ends the episodes of an env that has no time limit. `on_step` gets the info of each reset and step.
-    A NaN or infinite action or return raises `FloatingPointError`.
-
-    With `idle_cores`, forks may play some of the episodes, and `on_step` then sees only the others.
+    Once `stop()` is true, no further step is taken. A NaN or infinite action or return raises `FloatingPointError`.
     """
-    if env.spec is None or env.spec.max_episode_steps is None:
-        env = gymnasium.wrappers.TimeLimit(env, max_steps)
-    env = OutcomeRecorder(env, rule, info_keys)
-
-    def play_one(episode: int, seen: Callable[[Any], None]) -> Outcome:
-        own_seed = episode_seed(seed, EVALUATION, 0, episode)
+    env = OutcomeRecorder(with_time_limit(env, max_steps), rule, info_keys)
+    outcomes: list[Outcome] = []
+    while len(outcomes) < episodes and not stop():
+        own_seed = episode_seed(seed, EVALUATION, 0, len(outcomes))
         observation, info = env.reset(seed=own_seed)
         if not deterministic:
             torch.manual_seed(own_seed)
         state = None
         on_step(info)
-        while OUTCOME not in info:
-            action, state = agent.predict(observation, state, deterministic=deterministic)
-            if isinstance(action, np.ndarray) and action.dtype.kind == "f" and not np.isfinite(action).all():
-                raise FloatingPointError("the policy gave a NaN action in an evaluation; check the env's observations")
-            seen(action)
+        while OUTCOME not in info and not stop():
+            action, state = _act(agent, observation, state, deterministic)
             observation, _, _, _, info = env.step(action)
             on_step(info)
-        require_finite(info[OUTCOME])
-        return info[OUTCOME]
-
-    def play_digested(episode: int) -> tuple[Outcome, bytes]:
-        actions: list[Any] = []
-        outcome = play_one(episode, actions.append)
-        return outcome, _digest([np.asarray(action).tobytes() for action in actions], outcome, _traces(env))
-
-    # Torch's own threads and a GPU are not there in a fork.
-    if idle_cores and torch.get_num_threads() == 1 and agent.policy.device.type == "cpu":
-        outcomes = play_shared(play_digested, episodes)
-    else:
-        outcomes = [play_one(episode, lambda _: None) for episode in range(episodes)]
-    if any(SEEN_KEY in outcome for outcome in outcomes):
-        return [outcome if SEEN_KEY in outcome else without_flag(outcome) for outcome in outcomes]
-    return outcomes
+        if OUTCOME in info:
+            require_finite(info[OUTCOME])
+            outcomes.append(info[OUTCOME])
+    return judged_together(outcomes)
 
 
-def _traces(env: Any) -> list[Any]:
-    """Where an episode could leave something for the next: the global generators, and the env's plain numbers."""
-    generators = [random.getstate(), np.random.get_state()[1:], torch.get_rng_state().numpy()]  # type: ignore[index]
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    return [*generators, [value for layer in layers for value in vars(layer).values() if _is_number(value)]]
+def play_in_workers(
+    agent: Agent, workers: list[EnvWorker], episodes: int, seed: int, stop: Callable[[], bool] = lambda: False
+) -> list[Outcome]:
+    """The outcomes of `play` with deterministic actions, if each episode follows from its seed alone.
+
+    The workers are served in a fixed order, so which one plays an episode never depends on their speed. The policy
+    sees one observation at a time, because its rounding would differ with the size of a batch.
+    """
+    outcomes: dict[int, Outcome] = {}
+    unplayed = iter(range(episodes))
+    playing: dict[EnvWorker, tuple[int, Any]] = {}  # each busy worker's episode, and the agent's state in it
+
+    def start_episode(worker: EnvWorker) -> None:
+        if (number := next(unplayed, None)) is not None:
+            worker.reset(episode_seed(seed, EVALUATION, 0, number))
+            playing[worker] = number, None
+
+    for worker in workers:
+        start_episode(worker)
+    while playing and not stop():
+        worker = next(iter(playing))
+        number, state = playing.pop(worker)  # It goes to the back of the queue.
+        observation, outcome = worker.result()
+        if outcome is None:
+            action, state = _act(agent, observation, state, deterministic=True)
+            worker.step(action)
+            playing[worker] = number, state
+        else:
+            require_finite(outcome)
+            outcomes[number] = outcome
+            start_episode(worker)
+    return judged_together([outcomes[number] for number in sorted(outcomes)])
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (bool, int, float) or isinstance(value, np.number)
-
-
-def _digest(*parts: Any) -> bytes:
-    pickler = pickle.Pickler(stream := io.BytesIO())
-    pickler.fast = True  # Equal values then give equal bytes, whether or not they are one object.
-    pickler.dump(parts)
-    return hashlib.sha256(stream.getbuffer()).digest()
+def _act(agent: Agent, observation: Any, state: Any, deterministic: bool) -> tuple[Any, Any]:
+    action, state = agent.predict(observation, state, deterministic=deterministic)
+    if isinstance(action, np.ndarray) and action.dtype.kind == "f" and not np.isfinite(action).all():
+        raise FloatingPointError("the policy gave a NaN action in an evaluation; check the env's observations")
+    return action, state
 
 
 def require_finite(outcome: Outcome) -> None:
@@ -102,24 +100,28 @@ def require_finite(outcome: Outcome) -> None:
 
 
 def summarise(outcomes: list[Outcome], info_keys: Sequence[str] = ()) -> dict[str, Any]:
-    """The success rate, the outcome counts, and the means of return, length and `info_keys`. The unknown is None."""
-    known = {name: [one[name] for one in outcomes if one[name] is not None] for name in (*OUTCOMES, *info_keys)}
+    """The rates of success, the outcome counts, and the means of return, length and `info_keys`. Unknown is None."""
+    known = {name: [one[name] for one in outcomes if one[name] is not None] for name in (*COUNTED, *info_keys)}
     counts = {name: sum(known[name]) if known[name] else None for name in OUTCOMES}
+    means = {name: float(np.mean(values)) if values else None for name, values in known.items()}
     returns = [outcome["return"] for outcome in outcomes]
     return {
         "episodes": len(outcomes),
-        "success_rate": None if counts["success"] is None else counts["success"] / len(outcomes),
+        "success_rate": means["success"],
+        "success_any_step": means["success_any_step"],
         "return": float(np.mean(returns)),
         "return_std": float(np.std(returns)),
         "length": float(np.mean([outcome["length"] for outcome in outcomes])),
         **counts,
-        **{key: float(np.mean(known[key])) if known[key] else None for key in info_keys},
+        **{key: means[key] for key in info_keys},
     }
 
 
 def describe(result: dict[str, Any], info_keys: Sequence[str] = ()) -> str:
     """A result of `summarise` as one line."""
-    success = "" if result["success_rate"] is None else f"success {result['success_rate']:.0%}, "
+    rate, on_any_step = result["success_rate"], result["success_any_step"]
+    also = "" if on_any_step in (None, rate) else f" ({on_any_step:.0%} on any step)"
+    success = "" if rate is None else f"success {rate:.0%}{also}, "
     more = "".join(f", {key} {result[key]:.5g}" for key in info_keys if result.get(key) is not None)
     return (
         f"{success}return {result['return']:.2f} ± {result['return_std']:.2f}{more} over {result['episodes']} episodes"

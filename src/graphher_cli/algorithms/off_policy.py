@@ -1,9 +1,10 @@
-"""What the off-policy algorithms share: when they update, and on which minibatches."""
+"""What the off-policy algorithms share: their buffer, and when they collect and update."""
 
 import math
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
@@ -28,14 +29,17 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
     """
 
     resumable_attributes = (*Updates.resumable_attributes, "_scheduled_updates")
+    default_log_interval = 4
     policy: Any
+    env: Any
     replay_buffer: Any
     train_freq: Any
     _learning = False
+    _rollout_steps: int  # the env steps of the last rollout
 
     def __init__(self, *args: Any, overlap: bool = False, **kwargs: Any) -> None:
         self.overlap = overlap
-        self._scheduled_updates = 0  # those that `learn` has made, leaving out direct calls of `train`
+        self._scheduled_updates = 0  # those that steps were owed, as opposed to pretraining and calls of `train`
         super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
@@ -60,6 +64,8 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
                 self.buffer_size, self.observation_space, self.action_space,
                 device=self.device, n_envs=self.n_envs, **kwargs,
             )  # fmt: skip
+            # `save` pickles these arguments, and an env must stay out of that. A loaded model uses its own.
+            self.replay_buffer_kwargs = {key: v for key, v in self.replay_buffer_kwargs.items() if key != "env"}
         n_steps = self.n_steps
         if isinstance(self.replay_buffer, EpisodeReplayBuffer):
             self.n_steps = 1  # Otherwise SB3 warns that it ignores n_steps, which our buffer has been given.
@@ -83,9 +89,6 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
                 )
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_learning"]
-
     def dump_logs(self) -> None:
         """Writes SB3's logs, with the buffer's diagnostics among them."""
         if isinstance(self.replay_buffer, EpisodeReplayBuffer):
@@ -93,53 +96,63 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
                 self.logger.record(name, value)
         super().dump_logs()
 
-    def pretrain(self, count: int) -> None:
-        """Makes one series of updates on demonstrations alone. They do not count toward those that steps are owed."""
-        self._advance(self._updates(count, self.batch_size))
-        self._scheduled_updates = 0
+    @property
+    def learns_offline(self) -> bool:  # type: ignore[override]
+        """Whether pretraining on demonstrations is still under way."""
+        return not self.num_timesteps and self._n_updates < self.pretrain_updates
 
-    def _updates_owed(self, gradient_steps: int) -> int:
-        """The updates that `learn` should make now. Those that it skipped while the buffer was empty are made up."""
-        if not self.replay_buffer.size():
-            return 0
-        if self.train_freq.unit is TrainFrequencyUnit.EPISODE:
-            return gradient_steps
-        transitions = self.num_timesteps - self.learning_starts
-        if self.gradient_steps >= 0:
-            transitions = transitions * self.gradient_steps // self.train_freq.frequency
-        return max(transitions - self._scheduled_updates, 0)
+    def collect(self, callback: BaseCallback, log_interval: int | None = None) -> bool:
+        """Adds `train_freq` steps or episodes to the buffer. SB3's logs are written every `log_interval` episodes."""
+        self._record_update_count()
+        rollout = self.collect_rollouts(
+            self.env, callback, self.train_freq, replay_buffer=self.replay_buffer, action_noise=self.action_noise,
+            learning_starts=self.learning_starts, log_interval=log_interval,
+        )  # fmt: skip
+        self._rollout_steps = rollout.episode_timesteps
+        return rollout.continue_training
+
+    def update(self) -> None:
+        """Makes the updates that the steps so far are owed, or one series of pretraining."""
+        if self.learns_offline:
+            self.pretrain(min(PRETRAINING_SERIES, self.pretrain_updates - self._n_updates))
+        elif not self._overlapping and (owed := self._take_owed_updates()):
+            self.train(gradient_steps=owed, batch_size=self.batch_size)
+
+    def pretrain(self, count: int) -> None:
+        """Makes `count` updates on demonstrations alone."""
+        self.train(gradient_steps=count, batch_size=self.batch_size)
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
-        """In `learn`, does the updates that are owed; called directly, does `gradient_steps` of them."""
-        if self._learning:
-            gradient_steps = 0 if self._overlapping else self._updates_owed(gradient_steps)
+        """Makes `gradient_steps` updates."""
         if gradient_steps:
             self._advance(self._updates(gradient_steps, batch_size))
+
+    def _take_owed_updates(self) -> int:
+        """The number of updates to make now. Those that were skipped while the buffer was empty are made up."""
+        transitions = self.num_timesteps - self.learning_starts
+        if transitions <= 0 or not self.replay_buffer.size():
+            return 0
+        if self.train_freq.unit is TrainFrequencyUnit.EPISODE:
+            return self.gradient_steps if self.gradient_steps >= 0 else self._rollout_steps
+        due = transitions
+        if self.gradient_steps >= 0:
+            due = transitions * self.gradient_steps // self.train_freq.frequency
+        owed = max(due - self._scheduled_updates, 0)
+        self._scheduled_updates += owed
+        return owed
 
     @property
     def _overlapping(self) -> bool:
         return self.overlap and self.train_freq.unit is TrainFrequencyUnit.STEP
 
-    def learn(self, *args: Any, **kwargs: Any) -> Any:
-        """SB3's `learn`, during which `train` keeps to the schedule of updates."""
-        self._learning = True
-        try:
-            return super().learn(*args, **kwargs)
-        finally:
-            self._learning = False
-
     def collect_rollouts(
         self, env: VecEnv, callback: Any, train_freq: TrainFreq, *args: Any, **kwargs: Any
     ) -> RolloutReturn:
         """SB3's rollout, cut short at the run's last step. With `overlap`, it also makes the updates that are owed."""
-        self._start_rollout()
-        while not self.num_timesteps and self._n_updates < self.pretrain_updates:
-            self.pretrain(min(PRETRAINING_SERIES, self.pretrain_updates - self._n_updates))
-            self._start_rollout()
         if train_freq.unit is TrainFrequencyUnit.STEP:
             steps_left = math.ceil((self._total_timesteps - self.num_timesteps) / env.num_envs)
             train_freq = TrainFreq(min(train_freq.frequency, steps_left), train_freq.unit)
-        owed = self._updates_owed(0) if self._overlapping else 0
+        owed = self._take_owed_updates() if self._overlapping else 0
         if not owed:
             return super().collect_rollouts(env, callback, train_freq, *args, **kwargs)
         updates = self._updates(owed, self.batch_size)

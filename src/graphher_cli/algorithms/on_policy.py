@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.sac.policies import LOG_STD_MIN
@@ -13,19 +14,12 @@ from graphher_cli.algorithms.common import PipelineAlgorithm, SteppedEnv
 from graphher_cli.buffers import GraphRolloutBuffer
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call
-from graphher_cli.policies.cnn import CnnActorCriticPolicy
-from graphher_cli.policies.gnn_on_policy import GnnActorCriticPolicy
-from graphher_cli.policies.mlp import MlpActorCriticPolicy
+from graphher_cli.policies.on_policy import ActorCriticPolicy
+from graphher_cli.policies.options import NETWORKS
 from graphher_cli.spaces.graphs import has_graph
 from graphher_cli.spaces.keys import REWARD
 
 DIAGNOSED_STEPS = 256  # the steps of each rollout on which actions at a bound are counted
-POLICIES: Any = {
-    "MlpPolicy": MlpActorCriticPolicy,
-    "MultiInputPolicy": MlpActorCriticPolicy,
-    "CnnPolicy": CnnActorCriticPolicy,
-    "GnnPolicy": GnnActorCriticPolicy,
-}
 
 
 class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
@@ -37,22 +31,19 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         and is not learnt.
     """
 
-    policy_aliases = POLICIES
+    policy_aliases = dict.fromkeys(NETWORKS, ActorCriticPolicy)
+    default_log_interval = 1
     policy: Any
-    skips_features_extractor = False
+    env: Any
 
     def __init__(self, *args: Any, final_log_std: float | None = None, **kwargs: Any) -> None:
         self.final_log_std = final_log_std
         super().__init__(*args, **kwargs)
-        # The first release never called a features extractor, so the models that it saved must go on without theirs.
-        # Only under `load` is there no policy yet. The file of a newer model then overwrites this with False.
-        self.skips_features_extractor = not hasattr(self, "policy")
 
     def _setup_model(self) -> None:
         if self.rollout_buffer_class is None and has_graph(self.observation_space):
             self.rollout_buffer_class = GraphRolloutBuffer
         super()._setup_model()
-        self.policy.skips_features_extractor = self.skips_features_extractor
         self._prepare_learner_pipeline({REWARD: spaces.Box(-np.inf, np.inf, (1,))})
         if self.final_log_std is not None:
             if not hasattr(self.policy, "log_std"):
@@ -69,10 +60,24 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
             remaining = max(1 - self.num_timesteps / self._total_timesteps, 0)
             self.policy.log_std.fill_(self.final_log_std + remaining * (self.policy.log_std_init - self.final_log_std))
 
+    def collect(self, callback: BaseCallback, log_interval: int | None = None) -> bool:
+        """Fills the rollout buffer. SB3's logs are written after every `log_interval` rollouts."""
+        self._record_update_count()
+        if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):
+            return False
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        rollouts = (self.num_timesteps - self._num_timesteps_at_start) // (self.n_steps * self.n_envs)
+        if log_interval is not None and rollouts % log_interval == 0:
+            self.dump_logs(rollouts)
+        return True
+
+    def update(self) -> None:
+        """Learns from the rollout."""
+        self.train()
+
     def collect_rollouts(self, env: VecEnv, *args: Any, **kwargs: Any) -> bool:
         """SB3's rollout, with each step's rewards passed through the learner pipeline."""
         self._set_scheduled_noise()  # The weights may come from another run, or `total_steps` may have grown.
-        self._start_rollout()
 
         def step(actions: np.ndarray) -> Any:
             observations, rewards, dones, infos = env.step(actions)

@@ -1,15 +1,17 @@
 """`graphher eval`."""
 
+import copy
 import os
 import sys
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveInt
+from pydantic import Field
 
 from graphher_cli.agent import evaluation
 from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.threads import torch_threads
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
+from graphher_cli.config.limits import MAX_SIZES
 from graphher_cli.config.settings import Section, Seed
 from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.runs.files import to_json
@@ -20,7 +22,7 @@ from graphher_cli.training.stdout import print_result
 class EvalOptions(Section):
     """The keys that `eval` takes, besides those under `env`."""
 
-    episodes: PositiveInt = 100
+    episodes: Annotated[int, Field(gt=0, le=MAX_SIZES["eval.episodes"])] = 100
     seed: Seed | None = None
     model: Literal["best", "latest"] = "best"
     deterministic: bool = True
@@ -29,7 +31,8 @@ class EvalOptions(Section):
 def run(arguments: list[str]) -> None:
     """Plays a stored policy, and prints its results as a line or as JSON."""
     path, values, flags = parse_run_arguments("eval", arguments, ("--json", "--render"))
-    config = with_env_overrides(RunFolder(path).read_config(), values)
+    stored = RunFolder(path).read_config()
+    config = with_env_overrides(copy.deepcopy(stored), values)
     options = EvalOptions.checked(values)
     live = "--render" in flags
     if live and sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
@@ -40,9 +43,11 @@ def run(arguments: list[str]) -> None:
         saved.build_env(**({"render_mode": "human"} if live else {})) as env,
     ):
         try:
-            outcomes = saved.play(
-                env, options.episodes, options.seed, deterministic=options.deterministic, idle_cores=not live
-            )
+            # Only the run's own env is known to have independent episodes, which workers need.
+            if options.deterministic and not live and config == stored:
+                outcomes = saved.evaluate(env, options.episodes, options.seed)
+            else:
+                outcomes = saved.play(env, options.episodes, options.seed, deterministic=options.deterministic)
         except UsageError:
             raise
         except Exception as error:

@@ -9,10 +9,11 @@ import gymnasium
 import numpy as np
 
 from graphher_cli.errors import UsageError
+from graphher_cli.spaces.keys import ENV_REWARD
 
 SUCCESS_KEYS = ("is_success", "success")
 OUTCOME = "graphher.outcome"  # the info key under which an episode's last step carries its outcome
-SEEN_KEY = "success_key"  # an outcome has this entry if the episode's info held a success flag, and it names the flag
+SEEN_KEY = "success_key"  # the entry of an outcome that names its flag, if the rule had no signal to start with
 Outcome = dict[str, Any]
 
 
@@ -51,10 +52,10 @@ def read_number(info: Mapping[str, Any], key: str) -> float | None:
 
 @dataclass(frozen=True)
 class SuccessRule:
-    """What makes an episode a success. The first of these that is set decides.
+    """What makes an episode a success. The first of these that applies decides, from that episode alone.
 
     :param threshold: the return that the user asks for.
-    :param key: the info key of the success flag. Without it, any of `SUCCESS_KEYS` serves once it appears.
+    :param key: the info key of the success flag. Without it, any of `SUCCESS_KEYS` serves in the episodes that give it.
     :param registered_threshold: the env's registered `reward_threshold`.
     """
 
@@ -62,19 +63,18 @@ class SuccessRule:
     threshold: float | None = None
     registered_threshold: float | None = None
 
+    @property
+    def has_signal(self) -> bool:
+        """Whether it can judge every episode."""
+        return self != SuccessRule()
+
     def judge(self, info: dict[str, Any], total_return: float) -> bool | None:
         """Whether an episode that ends with `info` is a success, or None if nothing tells."""
         if self.threshold is not None:
             return total_return >= self.threshold
-        flag = self.flag(info)
-        if flag is None and self.registered_threshold is not None:
-            return total_return >= self.registered_threshold
-        return flag
-
-    def flag(self, info: dict[str, Any]) -> bool | None:
-        """The success flag of one step, or None if no key is known and `info` has none."""
-        key = self.key or find_success_key(info)
-        return None if key is None else read_flag(info, key)
+        if key := self.key or find_success_key(info):
+            return read_flag(info, key)
+        return None if self.registered_threshold is None else total_return >= self.registered_threshold
 
     def __str__(self) -> str:
         if self.threshold is None and self.key:
@@ -89,7 +89,6 @@ class OutcomeRecorder(gymnasium.Wrapper):
     """Puts an episode's outcome into the info of its last step.
 
     It judges each episode alone, so that no outcome depends on which env or process played the ones before.
-    Whoever collects outcomes applies `without_flag` to those that lack a key which others have shown.
 
     :param info_keys: the numbers in the last step's info that the outcome also holds, under the same names.
     """
@@ -114,7 +113,7 @@ class OutcomeRecorder(gymnasium.Wrapper):
         """Steps the env. The info of an episode's last step gains `OUTCOME`."""
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._length += 1
-        self._return += np.asarray(reward, float).item()
+        self._return += np.asarray(info.get(ENV_REWARD, reward), float).item()
         key = self.rule.key or self._seen_key or find_success_key(info)
         if self.rule.threshold is None and key is not None and key in info:
             self._seen_key = key
@@ -130,7 +129,13 @@ class OutcomeRecorder(gymnasium.Wrapper):
             failed = read_flag(info, "failed")
         result = outcome(self._length, self._return, terminated, success, failed, ever)
         result |= {key: read_number(info, key) for key in self.info_keys}
-        return result | ({SEEN_KEY: self._seen_key} if self._seen_key else {})
+        return result | ({SEEN_KEY: self._seen_key} if self._seen_key and not self.rule.has_signal else {})
+
+
+def with_time_limit(env: gymnasium.Env, max_steps: int) -> gymnasium.Env:
+    """`env` with a limit of `max_steps`, unless it has one of its own."""
+    has_limit = env.spec is not None and env.spec.max_episode_steps is not None
+    return env if has_limit else gymnasium.wrappers.TimeLimit(env, max_steps)
 
 
 def outcome(
@@ -147,10 +152,13 @@ def outcome(
     return {"length": length, "return": total_return} | {k: None if v is None else int(v) for k, v in flags.items()}
 
 
-def without_flag(result: Outcome) -> Outcome:
-    """The outcome of an episode that never showed the success key, once the env is known to have that key.
+def judged_together(outcomes: list[Outcome], has_flag: bool = False) -> list[Outcome]:
+    """Some envs give their flag only when they succeed. If this one has a flag, the episodes without it have failed."""
+    if has_flag or any(SEEN_KEY in result for result in outcomes):
+        return [without_flag(result) if result["success"] is None else result for result in outcomes]
+    return outcomes
 
-    It is no success. It has failed, unless the env's own `info["failed"]` said that it had not.
-    """
-    said_not_failed = result.get("failed") == 0 and not result.get("success")
-    return result | {"success": 0, "failed": int(not said_not_failed), "success_any_step": 0}
+
+def without_flag(result: Outcome) -> Outcome:
+    """The outcome of an episode that lacked the env's flag. The env's own `info["failed"]` stands."""
+    return result | {"success": 0, "failed": int(result["failed"] != 0), "success_any_step": 0}

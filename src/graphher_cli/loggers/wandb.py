@@ -5,7 +5,7 @@ Each process that trains a run adds one stretch to it: a folder under `wandb/` t
 
 import contextlib
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,15 @@ def check_options(options: WandbSettings) -> None:
         except (wandb.Error, ValidationError) as error:
             reason = error.errors()[0]["ctx"]["error"] if isinstance(error, ValidationError) else error
             raise UsageError(f"W&B does not accept logger.wandb.{key}. {reason}") from None
+
+
+@contextlib.contextmanager
+def disabled_run(folder: str) -> Iterator[None]:
+    """Within the block, `wandb.run` is a run that records nothing, unless the user has one open."""
+    import wandb
+
+    with contextlib.nullcontext() if wandb.run else wandb.init(mode="disabled", dir=folder):
+        yield
 
 
 def _end_service(own_run: Any = None) -> None:

@@ -5,7 +5,7 @@ import io
 import itertools
 import warnings
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +72,6 @@ class CsvFile:
 
     :param rows_to_keep: how many rows the file should have. Later ones come from a killed run, and are dropped.
     :param checksum: the `checksum` that the log had with those rows, if it is known.
-    :param unchecked: the columns that the checksum leaves out.
     :param warn: is told when the file is missing or has been changed.
     """
 
@@ -82,14 +81,12 @@ class CsvFile:
         columns: list[str],
         rows_to_keep: int = 0,
         checksum: int | None = None,
-        unchecked: Collection[str] = (),
         warn: Callable[[str], None] = warnings.warn,
     ) -> None:
         self.path = path
         self.columns = list(columns)
         self.count = rows_to_keep
         self.checksum = checksum
-        self.unchecked = unchecked
         self._warn = warn
         self.rewrite(self.read())
 
@@ -146,12 +143,7 @@ class CsvFile:
 
     def _checksum(self, rows: list[Row], start: int = 0) -> int:
         """A running CRC of the cells. Neither the order of the columns nor a new, empty one changes it."""
-        cells = (
-            f"{key}={row[key]!s};"
-            for row in rows
-            for key in sorted(row)
-            if row[key] is not None and key not in self.unchecked
-        )
+        cells = (f"{key}={row[key]!s};" for row in rows for key in sorted(row) if row[key] is not None)
         return zlib.crc32("".join(cells).encode(), start)
 
 

@@ -1,5 +1,7 @@
-"""The SB3 callbacks that a config names, within a run that evaluates, logs and saves between rollouts."""
+"""The SB3 callbacks that a config names, and what they need of a run."""
 
+import contextlib
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,24 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import Logger
 
 from graphher_cli.config.instantiating import RUN_DIR, instance_of
+from graphher_cli.config.settings import Settings
 from graphher_cli.config.yaml_files import map_text
+from graphher_cli.loggers.wandb import disabled_run
 
 
 def build_callbacks(specs: list[dict[str, Any]], folder: Path | str) -> list[BaseCallback]:
     """New instances of the config's `callbacks`, with `folder` for each `${run_dir}` in their arguments."""
     specs = map_text(specs, lambda text: text.replace(RUN_DIR, str(folder)))
     return [instance_of(BaseCallback, spec, f"callbacks[{index}]") for index, spec in enumerate(specs)]
+
+
+def check_callbacks(settings: Settings) -> None:
+    """Raises `UsageError` unless the callbacks can be built. They are not called, as they may write or send things."""
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        if settings.callbacks and settings.logger.wandb is not None:  # W&B's own callback asks for a run.
+            stack.enter_context(disabled_run(folder))
+        build_callbacks(settings.callbacks, folder)
 
 
 class CollectingLogger(Logger):
@@ -25,18 +38,24 @@ class CollectingLogger(Logger):
 
 
 class RunCallbacks(CallbackList):
-    """Calls the user's callbacks, and then `after_step`.
+    """Calls the user's callbacks, and then `after_step`, which says whether the rollout goes on.
 
-    A callback that returns False only sets `stop_requested`. SB3 would drop the step that is under way and leave the
-    rollout, in a state from which the run could not be resumed.
+    A user's callback that returns False only sets `stop_requested`. SB3 would drop the step that is under way and leave
+    the rollout, in a state from which the run could not be resumed.
     """
 
-    def __init__(self, callbacks: list[BaseCallback], after_step: Callable[[], None]) -> None:
-        super().__init__(callbacks)
+    def __init__(self, after_step: Callable[[], bool]) -> None:
+        super().__init__([])
         self.stop_requested = False
         self._after_step = after_step
+        self._ended = False
 
     def _on_step(self) -> bool:
         self.stop_requested |= not super()._on_step()
-        self._after_step()
-        return True
+        return self._after_step()
+
+    def _on_training_end(self) -> None:
+        """Tells the user's callbacks only once."""
+        if not self._ended:
+            self._ended = True
+            super()._on_training_end()

@@ -1,88 +1,233 @@
-"""The evaluations that a run makes while it trains, and its best model."""
+"""The evaluations that a run makes while it trains: when they are played, their scores, and the best model."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 from graphher_cli.agent import evaluation
 from graphher_cli.agent.agent import Agent, saved_model
+from graphher_cli.agent.workers import EnvWorker, started_workers
 from graphher_cli.config.constructors import policy_recipe
 from graphher_cli.config.environment import build_env
 from graphher_cli.envs.outcomes import Outcome
+from graphher_cli.envs.vector.tracker import EpisodeTracker
+from graphher_cli.errors import UsageError
+from graphher_cli.runs.episode_log import EpisodeLog
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.spaces.graphs import has_action_mask
 from graphher_cli.training.checks import CheckedRun
-from graphher_cli.training.console import warn
-from graphher_cli.training.probe import Repetition
-from graphher_cli.training.snapshot import rng_kept
+from graphher_cli.training.console import say, warn
+from graphher_cli.training.probe import _random_action, trial_envs
+from graphher_cli.training.snapshot import require_finite, rng_kept
+from graphher_cli.video import camera
+
+SHARING_TEST_STEPS = 8  # in the evaluation env: the same steps, played twice
+SCORES = ("success_rate", "success_any_step", "return", "length")
+
+Result = dict[str, Any]
+Stop = Callable[[], bool]
 
 
 class Played(NamedTuple):
     """An evaluation's episodes, and the saved form of the model that played them."""
 
     outcomes: list[Outcome]
-    model: dict[str, Any]
     variants: dict[str, list[Outcome]]  # the episodes of each of `eval.variants`, and the `sampled` ones
+    model: dict[str, Any]
 
 
 class Evaluator:
-    """Plays a model's evaluations in the env of the checks, without changing what is trained."""
+    """Plays and scores a model's evaluations, without changing what is trained.
 
-    def __init__(self, checked: CheckedRun, model: Any) -> None:
-        self.agent = Agent(model.policy, checked.interface)
-        self._checked = checked
-        self._model = model
-        self._recipe = policy_recipe(checked.settings.policy, checked.settings.algo)
-        # Two envs may drive one robot or simulator. To find out, this one is left in a known state while the other
-        # trains, and must still be in that state at the first evaluation.
-        self._left_waiting = None
+    An evaluation is played between rollouts if its env is known to be apart from the training envs. Otherwise they may
+    be one robot or simulator, so it waits until the first training env has ended its episode.
+    """
+
+    def __init__(self, checked: CheckedRun, model: Any, folder: RunFolder, log: EpisodeLog) -> None:
+        self._checked, self._settings = checked, checked.settings
+        self._model, self._folder, self._log = model, folder, log
+        self._agent = Agent(model.policy, checked.interface)
+        self.last: Result | None = None
+        self.best: Result | None = None
+        self.seconds = 0.0  # spent on evaluations by this process
+        self._best_model: dict[str, Any] | None = None
+        self._waits = self._settings.eval.in_training_env
+        self._uncounted: Played | None = None  # an evaluation within the current rollout
+        self._records_video = self._settings.eval.video
+        self._workers: list[EnvWorker] = []
         self._variant_envs: dict[str, gymnasium.Env] = {}  # Each is built for its first evaluation.
-        settings = checked.settings.eval
-        self._idle_cores = settings.may_fork and checked.probe.repeatable
-        if settings.episodes and not settings.in_training_env and checked.probe.repeatable:
-            with rng_kept():
-                self._left_waiting = Repetition(checked.env, checked.interface, checked.probe.first_step)
+        self._opened = contextlib.ExitStack()
 
-    def saved_model(self) -> dict[str, Any]:
-        """The model as it is now, in the form that a run's folder holds."""
-        return saved_model(self._model, self._recipe, self._checked.interface, self._checked.rule)
+    @property
+    def step(self) -> int:
+        """The step of the last evaluation, or 0."""
+        return 0 if self.last is None else int(self.last["step"])
 
-    def play(self, step: int, after_step: Callable[[Any], None] = lambda info: None) -> Played:
-        """Plays the evaluation of `step`. `after_step` may end it early by raising."""
-        settings = self._checked.settings
-        self._model.policy.set_training_mode(False)
+    def test_for_sharing(self, reset_training_envs: Callable[[], None]) -> None:
+        """Finds out whether evaluations must wait. This may call `reset_training_envs`, and moves them no further.
+
+        The evaluation env plays the same steps twice. Before the very last one, the training envs are reset.
+        """
+        settings = self._settings
+        if self._waits or not settings.eval.episodes or (settings.eval.every or np.inf) >= settings.total_steps:
+            return
         with rng_kept():
-            if self._left_waiting is not None and not self._left_waiting.matches():
-                self._idle_cores = False
-                warn(
-                    "The training env has moved the evaluation env, so they share one robot or simulator, and each "
-                    "evaluation spoils a stored step. Start again with eval.in_training_env=true."
-                )
-            self._left_waiting = None
-            play = partial(
-                evaluation.play, self.agent, rule=self._checked.rule, episodes=settings.eval.episodes,
-                seed=settings.evaluation_seed, max_steps=settings.eval.max_steps, on_step=after_step,
-                info_keys=settings.log.info_keys, idle_cores=self._idle_cores,
-            )  # fmt: skip
-            outcomes = play(self._checked.env)
+            *expected, expected_last = self._random_steps()
+            again = self._random_steps()
+            repeats = all(map(_close, expected, itertools.islice(again, len(expected))))
+        if not repeats:  # It ignores its seed, as a real robot does.
+            self._waits = True
+            return
+        reset_training_envs()
+        with rng_kept():
+            self._waits = not _close(expected_last, next(again))
+        if self._waits and settings.n_envs > 1:
+            raise UsageError("The envs move each other, so they share one robot or simulator. Set n_envs=1.")
+
+    def _random_steps(self) -> Iterator[Any]:
+        envs = trial_envs(self._checked.env, self._checked.interface, self._checked.rule)
+        envs.action_space.seed(0)
+        for step in range(SHARING_TEST_STEPS // 2):
+            random.seed(step)  # Some envs draw from the global generators.
+            np.random.seed(step)
+            if not step:
+                observation = envs.reset()
+            action = _random_action(envs.action_space, observation, has_action_mask(envs.observation_space))
+            observation = envs.step(np.array([action]))[0]
+            yield observation
+
+    def start_workers(self) -> None:
+        """Starts the `eval.workers`, which get ready while the run trains."""
+        if not self._waits:
+            workers = started_workers(self._settings, self._checked.rule, self._settings.eval.episodes)
+            self._workers = self._opened.enter_context(workers)
+
+    def before_step(self, envs: EpisodeTracker) -> None:
+        """If evaluations wait, and the next step makes one due, has it played at the episode's end."""
+        if self._waits and self._uncounted is None and self._is_due(envs.steps + envs.num_envs):
+            envs.call_between_episodes(lambda: self._play_between_episodes(envs.steps))
+
+    def _play_between_episodes(self, step: int) -> None:
+        """No signal cuts it short, because the step that ended the episode is still under way."""
+        if step < self._settings.total_steps:  # The run's last evaluation follows its last update.
+            self._uncounted = self._play(step, stop=lambda: False)
+
+    def _is_due(self, step: int) -> bool:
+        every = self._settings.eval.every
+        return bool(self._settings.eval.episodes) and every is not None and step // every > self.step // every
+
+    def reached_target(self) -> bool:
+        """Whether the last evaluation has reached `eval.stop_at`."""
+        target = self._settings.eval.stop_at
+        return target is not None and self.last is not None and self.last["success_rate"] >= target
+
+    def evaluate(self, step: int, at_end: bool, stop: Stop) -> dict[str, Any] | None:
+        """Counts an evaluation within the last rollout, and plays one if it is due. Returns the scores to log.
+
+        Returns None if `stop` has cut the evaluation short. A resumed run then repeats it.
+        """
+        scores: dict[str, Any] = {}
+        if (played := self._uncounted) is not None:
+            self._uncounted = None
+            with contextlib.suppress(FileNotFoundError):  # Loggers find a video by the step of its row.
+                self._folder.video_path(played.model["step"]).replace(self._folder.video_path(step))
+            scores = self._count(played)
+            if self.reached_target():
+                return scores
+        # The run's last evaluation never waits, since no training follows it.
+        is_last = at_end and self._settings.eval.episodes and step > self.step
+        if is_last or (self._is_due(step) and not self._waits):
+            played = self._play(step, (lambda: False) if scores else stop)  # A stop would lose those scores.
+            return None if played is None else self._count(played)
+        return scores
+
+    def _play(self, step: int, stop: Stop) -> Played | None:
+        settings, started = self._settings, time.perf_counter()
+        require_finite(self._model)
+        self._model.policy.set_training_mode(False)
+        episodes, seed = settings.eval.episodes, settings.evaluation_seed
+        play = partial(
+            evaluation.play, self._agent, rule=self._checked.rule, episodes=episodes, seed=seed,
+            max_steps=settings.eval.max_steps, info_keys=settings.log.info_keys, stop=stop,
+        )  # fmt: skip
+        with rng_kept():
+            if self._workers:
+                outcomes = evaluation.play_in_workers(self._agent, self._workers, episodes, seed, stop)
+            else:
+                outcomes = play(self._checked.env)
             variants = {name: play(self._variant_env(name)) for name in settings.eval.variants}
             if settings.eval.sampled:
                 variants["sampled"] = play(self._checked.env, deterministic=False)
-        return Played(outcomes, self.saved_model() | {"step": step}, variants)
+            if self._records_video and not stop():
+                self._record_video(step, lambda env, draw: play(env, episodes=1, on_step=draw))
+        self.seconds += time.perf_counter() - started
+        if stop():
+            self._folder.video_path(step).unlink(missing_ok=True)
+            return None
+        return Played(outcomes, variants, self.saved_model() | {"step": step})
 
     def _variant_env(self, name: str) -> gymnasium.Env:
-        settings = self._checked.settings
         if name not in self._variant_envs:
-            self._variant_envs[name] = build_env(settings.env, settings.seed, **settings.eval.variants[name])
+            env = build_env(self._settings.env, self._settings.seed, **self._settings.eval.variants[name])
+            self._variant_envs[name] = self._opened.enter_context(contextlib.closing(env))
         return self._variant_envs[name]
 
+    def _record_video(self, step: int, play: Callable[[gymnasium.Env, camera.OnStep], list[Outcome]]) -> None:
+        """Records in an env of its own, since drawing changes some envs' state. A failure only ends the recording."""
+        try:
+            with self._folder.new_video(step) as path:
+                camera.record(partial(build_env, self._settings.env, self._settings.seed), play, path)
+        except Exception as error:
+            self._records_video = False
+            warn(f"Training goes on without evaluation videos. {camera.explain(error)}")
+
+    def _count(self, played: Played) -> dict[str, Any]:
+        """Notes an evaluation's result, keeps its model if that is the best, and returns the scores to log."""
+        keys = self._settings.log.info_keys
+        result = {"step": played.model["step"], **evaluation.summarise(self._log.judge(played.outcomes), keys)}
+        variants = {name: evaluation.summarise(self._log.judge(one), keys) for name, one in played.variants.items()}
+        self.last = result | ({"variants": variants} if variants else {})
+        if _is_best(result, self.best):
+            self.best, self._best_model = self.last, played.model
+            self._folder.save_model("best", played.model)
+        say(f"step {self.step:,}: {evaluation.describe(result, keys)}")
+        for name, variant in variants.items():
+            say(f"  {name}: {evaluation.describe(variant, keys)}")
+        results = {"eval": result} | {f"eval/{name}": variant for name, variant in variants.items()}
+        return {f"{prefix}/{name}": one[name] for prefix, one in results.items() for name in (*SCORES, *keys)}
+
+    def saved_model(self) -> dict[str, Any]:
+        """The model as it is now, in the form that a run's folder holds."""
+        recipe = policy_recipe(self._settings.policy, self._settings.algo)
+        return saved_model(self._model, recipe, self._checked.interface, self._checked.rule)
+
+    def get_state(self) -> dict[str, Any]:
+        """Its entries of a checkpoint."""
+        return {"last_eval": self.last, "best_eval": self.best, "best_model": self._best_model}
+
+    def set_state(self, checkpoint: dict[str, Any]) -> None:
+        """Goes back to a checkpoint. A killed run may have left a best model from after it, which is replaced."""
+        self.last, self.best, self._best_model = (checkpoint[key] for key in ("last_eval", "best_eval", "best_model"))
+        if self._best_model is not None:
+            self._folder.save_model("best", self._best_model)
+
     def close(self) -> None:
-        """Closes the envs of the variants."""
-        for env in self._variant_envs.values():
-            env.close()
+        """Closes the workers, and the envs of the variants."""
+        self._opened.close()
 
 
-def is_best(result: dict[str, Any], best: dict[str, Any] | None) -> bool:
+def _close(first: dict[str, np.ndarray], second: dict[str, np.ndarray]) -> bool:
+    return all(np.allclose(first[key], values, rtol=1e-6, atol=1e-6) for key, values in second.items())
+
+
+def _is_best(result: Result, best: Result | None) -> bool:
     """Compares by success rate or, without a success signal, by return. Among equals the later one wins."""
     score = "return" if result["success_rate"] is None else "success_rate"
     return best is None or best[score] is None or result[score] >= best[score]

@@ -1,6 +1,10 @@
-"""Brings envs back to where they were without pickling them, by replaying each episode's seed and actions."""
+"""Follows the episodes of a run's training envs, so that they can be counted, and replayed instead of pickled."""
 
+import copy
 import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,6 +12,23 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from graphher_cli.envs.outcomes import OUTCOME, Outcome, outcome
 from graphher_cli.spaces.codec import Arrays
+from graphher_cli.spaces.keys import ENV_REWARD
+
+Options = dict[str, Any] | None
+
+
+@dataclass
+class _Episode:
+    """One env's unfinished episode. Its number gives its seed."""
+
+    number: int = -1
+    options: Options = None
+    next_options: Options = None
+    actions: list[np.ndarray] = field(default_factory=list)
+    total_return: float = 0.0
+
+    def following(self) -> "_Episode":
+        return _Episode(self.number + 1, self.next_options)
 
 
 class EpisodeTracker(VecEnvWrapper):
@@ -20,13 +41,34 @@ class EpisodeTracker(VecEnvWrapper):
         super().__init__(venv)
         self.steps = 0
         self.finished: list[Outcome] = []
-        self._episodes, self._returns = [0] * self.num_envs, [0.0] * self.num_envs
-        self._actions: list[list[np.ndarray]] = [[] for _ in range(self.num_envs)]
+        self._episodes = [_Episode() for _ in range(self.num_envs)]
+        self._between_episodes: Callable[[], None] | None = None
+        self._started_at = time.time()
 
     def reset(self) -> Any:
-        """Resets every env."""
+        """Resets every env. Unfinished episodes are not counted."""
+        self._cancel_between_episodes()
         self._observations: Any = self.venv.reset()
+        self._episodes = [episode.following() for episode in self._episodes]
         return self._observations
+
+    def set_options(self, options: list[dict[str, Any]] | Options = None) -> None:
+        """Gives options to each env's next reset, also if that is the automatic one at an episode's end."""
+        each = options if isinstance(options, list) else [options] * self.num_envs
+        for env, (episode, own) in enumerate(zip(self._episodes, each, strict=True)):
+            episode.next_options = copy.deepcopy(own)
+            self.venv.set_attr("next_options", copy.deepcopy(own), env)
+
+    def call_between_episodes(self, function: Callable[[], None]) -> None:
+        """Calls `function` once, when env 0 has next ended an episode and has not been reset yet."""
+        if self._between_episodes is None:
+            self.venv.set_attr("holds_reset", True, 0)
+        self._between_episodes = function
+
+    def _cancel_between_episodes(self) -> None:
+        if self._between_episodes is not None:
+            self.venv.set_attr("holds_reset", False, 0)
+        self._between_episodes = None
 
     def step_async(self, actions: np.ndarray) -> None:
         """Starts a step, unless an action is NaN or infinite."""
@@ -44,17 +86,24 @@ class EpisodeTracker(VecEnvWrapper):
             _require_finite(info["terminal_observation"])
         self.steps += self.num_envs
         self._observations = observations
-        for env, done in enumerate(dones):
-            self._actions[env].append(self._pending[env])
-            self._returns[env] += float(rewards[env])
-            if done:
-                self._finish(env, infos[env].pop(OUTCOME))
+        for env, (episode, info) in enumerate(zip(self._episodes, infos, strict=True)):
+            episode.actions.append(self._pending[env])
+            episode.total_return += np.asarray(info.get(ENV_REWARD, rewards[env]), float).item()
+            if dones[env]:
+                self._finish(env, result := info.pop(OUTCOME))
+                seconds = round(time.time() - self._started_at, 6)
+                # SB3's callbacks and `ep_info_buffer` expect this entry, which its Monitor would add.
+                info.setdefault("episode", {"r": round(result["return"], 6), "l": result["length"], "t": seconds})
+        if dones[0] and (function := self._between_episodes) is not None:
+            self._cancel_between_episodes()
+            function()
+            for key, value in self._replay(0).items():
+                observations[key][0] = value
         return observations, rewards, dones, infos
 
     def _finish(self, env: int, result: Outcome) -> None:
         self.finished.append({"step": self.steps, "env": env, **result})
-        self._episodes[env] += 1
-        self._actions[env], self._returns[env] = [], 0.0
+        self._episodes[env] = self._episodes[env].following()
 
     def take_finished(self) -> list[Outcome]:
         """The episodes that have ended since the last call."""
@@ -63,36 +112,34 @@ class EpisodeTracker(VecEnvWrapper):
 
     def get_state(self) -> dict[str, Any]:
         """What `restore` needs to replay the unfinished episodes, and to tell whether that worked."""
-        return {
-            "steps": self.steps,
-            "episodes": list(self._episodes),
-            "returns": list(self._returns),
-            "actions": [_stacked(actions) for actions in self._actions],
-            "observations": self._observations,
-        }
+        episodes = [vars(episode) | {"actions": _stacked(episode.actions)} for episode in self._episodes]
+        return {"steps": self.steps, "episodes": episodes, "observations": self._observations}
 
     def restore(self, state: dict[str, Any], has_success: bool) -> tuple[Arrays, list[int]]:
         """Replays the unfinished episodes. Returns the observations, and the indices of the envs that diverged.
 
         The episode of an env that diverged is closed as truncated, and a new one starts.
         """
-        self.steps, self._episodes = state["steps"], state["episodes"]
-        self._returns, self._actions = state["returns"], [list(actions) for actions in state["actions"]]
+        self.steps = state["steps"]
+        self._episodes = [_Episode(**one | {"actions": list(one["actions"])}) for one in state["episodes"]]
         observations, diverged = [], []
-        for env in range(self.num_envs):
+        for env, episode in enumerate(self._episodes):
             found = self._replay(env)
             if found is None or not all(_same(found[key], saved[env]) for key, saved in state["observations"].items()):
                 diverged.append(env)
-                if self._actions[env]:
+                if episode.actions:
                     flags = {"success": False, "failed": True, "success_any_step": False} if has_success else {}
-                    self._finish(env, outcome(len(self._actions[env]), self._returns[env], **flags))
+                    self._finish(env, outcome(len(episode.actions), episode.total_return, **flags))
                 found = self._replay(env)
+            self.venv.set_attr("next_options", copy.deepcopy(self._episodes[env].next_options), env)
             observations.append(found)
         self._observations = {key: np.stack([item[key] for item in observations]) for key in observations[0]}
         return self._observations, diverged
 
     def _replay(self, env: int) -> Any:
-        return self.venv.env_method("replay", self._episodes[env], self._actions[env], indices=[env])[0]
+        episode = self._episodes[env]
+        arguments = (episode.number, copy.deepcopy(episode.options), episode.actions)
+        return self.venv.env_method("replay", *arguments, indices=[env])[0]
 
 
 def _require_finite(arrays: Arrays) -> None:

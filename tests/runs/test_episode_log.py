@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_runs import info, resume, rows, tiny, trained
 
-from graphher_cli.envs.outcomes import SEEN_KEY, outcome
+from graphher_cli.envs.outcomes import SEEN_KEY, SuccessRule, outcome
 from graphher_cli.errors import UsageError
+from graphher_cli.runs.episode_log import EpisodeLog
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.runs.journal import Journal
 from graphher_cli.runs.logs import CsvFile
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -88,68 +88,46 @@ def test_resuming_keeps_a_spreadsheets_copy_and_names_a_missing_log(capsys):
     assert rows(run, "metrics")[-1]["step"] == "80"
 
 
-def episode(step, docked, verdict_without_key):
+def episode(step, docked):
     """As a recorder reports it. Only an episode that docks shows the key."""
-    success = docked or verdict_without_key
-    failed = None if success is None else not success
-    result = {"step": step, "env": 0, **outcome(1, 1.0, docked, success, failed, success)}
-    return result | ({SEEN_KEY: "is_success"} if docked else {})
+    flags = (True, False, True) if docked else ()
+    return {"step": step, "env": 0, **outcome(1, 1.0, docked, *flags)} | ({SEEN_KEY: "is_success"} if docked else {})
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=30)
+@settings(derandomize=True, deadline=None, database=None, max_examples=20)
 @given(
     docks=st.lists(st.sampled_from([False, False, True]), min_size=6, max_size=6).filter(any),
-    by_return=st.booleans(),
     saved=st.integers(0, 5),
     lost=st.integers(0, 5),
 )
-def test_a_late_key_gives_the_logs_of_a_known_key_wherever_the_run_is_killed(
-    tmp_path_factory, docks, by_return, saved, lost
-):
-    def play(journal, steps, verdict_without_key):
+def test_a_late_key_changes_no_earlier_row_wherever_the_run_is_killed(tmp_path_factory, docks, saved, lost):
+    sent = {}  # the first row of each step, which is all that W&B ever holds
+
+    def play(log, steps):
         for step in steps:
-            journal.add_episodes([episode(step, docks[step], verdict_without_key)])
-            if step % 2:
-                rate = None if verdict_without_key is None and not journal.success_key else 0.0
-                rate = 1.0 if verdict_without_key and not journal.success_key else rate
-                journal.close_interval(step, {"eval/return": 1.0, "eval/success_rate": rate})
+            log.add_episodes([episode(step, docks[step])])
+            row = log.close_interval(step, {})
+            assert sent.setdefault(step, row) == row
 
-    known = Journal(tmp_path_factory.mktemp("known"), has_success=True, success_key="is_success")
-    play(known, range(6), verdict_without_key=False)
-
-    # With a registered threshold, the episodes without the key look like successes until it appears.
-    folder, verdict = tmp_path_factory.mktemp("late"), by_return or None
-    killed = Journal(folder, has_success=by_return)
-    play(killed, range(saved), verdict)
+    folder = tmp_path_factory.mktemp("late")
+    killed = EpisodeLog(folder, SuccessRule())
+    play(killed, range(saved))
     state = copy.deepcopy(killed.get_state())
-    play(killed, range(saved, min(saved + lost, 6)), verdict)
-    resumed = Journal(folder, by_return, state, warn=pytest.fail)
-    play(resumed, range(saved, 6), verdict)
+    play(killed, range(saved, min(saved + lost, 6)))
+    resumed = EpisodeLog(folder, SuccessRule(), state, warn=pytest.fail)
+    play(resumed, range(saved, 6))
 
-    assert resumed.totals == known.totals
-    assert (resumed.totals["success"], resumed.totals["failed"]) == (sum(docks), 6 - sum(docks))
-    assert resumed.episodes.path.read_text() == known.episodes.path.read_text()
-    assert resumed.metrics.path.read_text() == known.metrics.path.read_text()
-
-
-def test_a_late_key_keeps_the_successes_of_a_first_release_run():
-    Path("episodes.csv").write_text("step,success,failed,success_any_step\n1,,,\n2,1,0,1\n")
-    state = {"episodes": 2, "metrics": 0, "totals": {"episodes": 2, "success": 1, "failed": 0, "truncated": 1}}
-    state["totals"]["terminated"] = 1
-    journal = Journal(Path(), has_success=False, state=state)
-    journal.add_episodes([episode(3, True, None)])
-    assert (journal.totals["success"], journal.totals["failed"]) == (2, 1)
+    for name, total in (("success", sum(docks)), ("failed", docks[docks.index(True) :].count(False))):
+        assert resumed.totals[name] == total == sum(row.get(f"result/{name}", 0) for row in sent.values())
+        assert total == sum(int(row[name] or 0) for row in rows(folder, "episodes"))
+        assert total == sum(int(row[f"result/{name}"] or 0) for row in rows(folder, "metrics"))
 
 
 def test_an_evaluation_may_show_the_key_first():
-    seen = []
-    journal = Journal(Path(), has_success=False, on_late_key=seen.append)
-    journal.add_episodes([episode(1, False, None)])
-    judged = journal.judge([episode(2, False, None), episode(2, True, None)])
-    assert [one["failed"] for one in judged] == [1, 0]
-    assert (seen, journal.totals["failed"], journal.totals["success"]) == (["is_success"], 1, 0)
-    earlier = {"episodes": 5, "success_rate": None, "success": None, "failed": None}
-    assert journal.rejudge_evaluation(earlier) == {"episodes": 5, "success_rate": 0, "success": 0, "failed": 5}
+    log = EpisodeLog(Path(), SuccessRule())
+    assert [one["failed"] for one in log.judge([episode(1, False), episode(1, True)])] == [1, 0]
+    log.add_episodes([episode(2, False)])
+    assert (log.success_key, log.totals["failed"], log.totals["success"]) == ("is_success", 1, 0)
 
 
 def test_the_logs_of_stored_runs_do_not_count_as_changed():
