@@ -3,20 +3,107 @@ import json
 import math
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny_runs import info, resume, same_weights, tiny, train, trained, weights
+from tiny_runs import assert_same_run, contents, info, resume, rows, same_weights, tiny, train, trained, weights
 
 import graphher_cli
 from graphher_cli.cli.main import exit_status
 from graphher_cli.errors import UsageError
-from graphher_cli.runs.files import to_json
+from graphher_cli.runs.files import output_file, to_json
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.runs.output import output_file
 
 SHORT = tiny("Point", "her", "ddpg", "total_steps=40")
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("original") / "run", tiny())
+
+
+@pytest.fixture
+def finished(original):
+    """A run of 120 steps, with checkpoints at 80 and 120."""
+    return Path(shutil.copytree(original, "run"))
+
+
+def remove(run, patterns):
+    for path in [path for pattern in patterns.split() for path in run.glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "checkpoints models/latest.npz",
+        "checkpoints/* models/best.npz",
+        "checkpoints models",
+        "checkpoints models *.csv",
+        "run.json",
+        "run.json config.yaml checkpoints",
+    ],
+)
+def test_a_run_that_has_lost_files_is_never_started_again(finished, lost):
+    remove(finished, lost)
+    before = contents(finished)
+    assert resume(finished) == resume(finished, "total_steps=200") == train(finished, tiny()) == 2
+    assert contents(finished) == before
+
+
+@pytest.mark.parametrize("trace", ["models/best.npz", "episodes.csv", "metrics.csv"])
+def test_any_one_file_counts_as_progress(finished, trace):
+    kept = (finished / trace).read_bytes()
+    remove(finished, "checkpoints models/* *.csv")
+    (finished / trace).write_bytes(kept)
+    RunFolder(finished).write_info(info(finished) | {"status": "running", "steps": 0})
+    assert resume(finished) == 2
+    assert (finished / trace).read_bytes() == kept
+
+
+def test_what_a_run_wrote_after_its_last_checkpoint_is_kept(finished, original):
+    remove(finished, "checkpoints/*120.npz")
+    RunFolder(finished).write_info(info(finished) | {"status": "running"})
+    assert resume(finished) == 0
+    assert_same_run(finished, original)
+    kept = finished / "superseded" / "1"
+    assert (kept / "latest.npz").read_bytes() == (original / "models" / "latest.npz").read_bytes()
+    for log in ("episodes", "metrics"):
+        assert rows(kept, log) == [row for row in rows(original, log) if int(row["step"]) > 80] != []
+
+
+def test_a_run_that_fails_before_its_first_checkpoint_starts_again_and_keeps_what_it_wrote(original, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save_checkpoint", lambda *_, **__: 1 / 0)
+        assert train("run", tiny()) == 1
+    written = {name: Path("run", name).read_bytes() for name in ("episodes.csv", "error.log", "models/best.npz")}
+    assert resume("run") == 0
+    assert_same_run("run", original)
+    assert {name: Path("run/superseded/1", Path(name).name).read_bytes() for name in written} == written
+    assert not Path("run/error.log").exists()
+
+
+@pytest.mark.parametrize(
+    "files", [".lock", "error.log", "run.json", ".lock config.yaml", ".lock models/best.npz", "checkpoints/mine.pt"]
+)
+def test_someone_elses_files_are_never_written_to(files):
+    for path in (Path("run", name) for name in files.split()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("" if path.name == ".lock" != files else "mine")
+    before = {path: path.is_file() and path.read_bytes() for path in Path("run").rglob("*")}
+    assert train("run", SHORT) == 2
+    assert {path: path.is_file() and path.read_bytes() for path in Path("run").rglob("*")} == before
+
+
+def test_a_run_that_died_before_it_wrote_run_json_leaves_its_folder_free():
+    folder = RunFolder("run")
+    with folder.locked():
+        assert folder.is_free()
+        folder.begin()
+        folder.write_config({"seed": 0})
+    assert folder.is_free()
 
 
 def test_a_run_holds_these_files_and_facts():
@@ -74,8 +161,8 @@ def test_a_newer_or_damaged_run_json_is_refused_by_every_command(text, message, 
         graphher_cli.load("run")
 
 
-def test_a_missing_best_model_is_named_and_written_again(capsys):
-    run = trained("run", SHORT)
+def test_a_missing_best_model_is_named_and_written_again(finished, capsys):
+    run = finished
     best = weights(run, "best")
     (run / "models" / "best.npz").unlink()
     assert exit_status(["eval", "run", "episodes=1"]) == 2

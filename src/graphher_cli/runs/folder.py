@@ -12,12 +12,13 @@ from typing import Any, Self
 from graphher_cli.config.yaml_files import dump_yaml, read_yaml
 from graphher_cli.errors import UsageError
 from graphher_cli.runs import FORMAT_VERSION, STATUSES, logs
-from graphher_cli.runs.files import replacing_path, to_json, write_text
-from graphher_cli.runs.locking import locked
+from graphher_cli.runs.files import lock_owner, locked, replacing, replacing_path, to_json, write_text
 from graphher_cli.runs.migrations import stamped, upgrade, upgrade_with_config
 
 MODELS = ("best", "latest")
 DEMONSTRATIONS = "demonstrations.npz"
+ERROR_LOG = "error.log"
+LOGS = (logs.EPISODES, logs.METRICS)
 
 
 class RunFolder:
@@ -31,6 +32,8 @@ class RunFolder:
         self.info_path = self.path / "run.json"
         self.config_path = self.path / "config.yaml"
         self._checkpoints = self.path / "checkpoints"
+        # It is there from the start until the first checkpoint, and so tells a young run from one that has lost files.
+        self._unsaved_mark = self._checkpoints / ".none-yet"
 
     @classmethod
     def create(cls, parent: Path, name: str) -> Self:
@@ -56,10 +59,70 @@ class RunFolder:
         """
         if not self.path.is_dir():
             return not self.path.exists()
-        return (self.path / ".lock").exists() or all(
-            entry.name in (".hydra", ".submitit") or entry.suffix in (".log", ".out", ".err")
-            for entry in self.path.iterdir()
+        if self._unsaved_mark.exists():
+            return not self._has_progress()
+        return all(is_left_by_launcher(entry) or _is_our_lock(entry) for entry in self.path.iterdir())
+
+    def _has_progress(self) -> bool:
+        """Whether any file shows that training has got beyond step 0."""
+        return bool(
+            any(self.path.glob("models/*.npz"))
+            or any(self.path.glob("videos/*.mp4"))
+            or any(self._checkpoints.glob("step-*"))
+            or any(_rows_after(self.path / name, 0) for name in LOGS)
+            or (self.is_run() and self.read_info()["steps"])
         )
+
+    def require_checkpoint(self) -> None:
+        """Raises `UsageError` if the run has lost its checkpoints, so that going on would start it again."""
+        is_young = self._unsaved_mark.exists() and not self._model_path("latest").exists()
+        if not self.checkpoints() and not is_young and self._has_progress():
+            raise self._cannot_go_on("gone")
+
+    def _cannot_go_on(self, state: str) -> UsageError:
+        return UsageError(
+            f"Every checkpoint in '{self._checkpoints}' is {state}, so the run cannot go on. Restore one from a copy, "
+            "or start another run from its weights with init_from."
+        )
+
+    def begin(self) -> Path | None:
+        """Prepares for training from the newest checkpoint. Call it before anything else is written.
+
+        Training will replace what a killed or failed run wrote after that checkpoint. So that is first copied to a
+        new folder under `superseded/`, which is returned.
+        """
+        if not self.checkpoints():
+            self._checkpoints.mkdir(exist_ok=True)
+            self._unsaved_mark.touch()
+        if not (later := dict(self._written_after(self.checkpoint_step()))):
+            return None
+        kept = next(path for n in itertools.count(1) if not (path := self.path / "superseded" / str(n)).exists())
+        kept.mkdir(parents=True)
+        for name, contents in later.items():
+            with replacing(kept / name) as file:
+                file.write(contents)
+        (self.path / ERROR_LOG).unlink(missing_ok=True)
+        return kept
+
+    def _written_after(self, step: int) -> Iterator[tuple[str, bytes]]:
+        """The name and contents of each file, or part of a log, that a checkpoint at `step` cannot bring back."""
+        from graphher_cli.runs.tree import Damaged, load_tree
+
+        for name in LOGS:
+            if rows := _rows_after(self.path / name, step):
+                yield name, rows
+        for path in filter(Path.exists, map(self._model_path, MODELS)):
+            try:
+                if load_tree(path)["step"] <= step:
+                    continue
+            except Damaged:
+                pass
+            yield path.name, path.read_bytes()
+        for path in self.path.glob("videos/step-*.mp4"):
+            if path.name > self.video_path(step).name:
+                yield path.name, path.read_bytes()
+        if (path := self.path / ERROR_LOG).exists():
+            yield path.name, path.read_bytes()
 
     def locked(self) -> AbstractContextManager[None]:
         """Keeps other processes from training here, and raises `UsageError` if one already does."""
@@ -131,12 +194,10 @@ class RunFolder:
 
     def write_error(self, traceback: str) -> Path:
         """Keeps a failure's traceback in error.log, and returns that file's path."""
-        write_text(path := self.path / "error.log", traceback)
+        write_text(path := self.path / ERROR_LOG, traceback)
         return path
 
-    def clear_error(self) -> None:
-        """Removes the error.log of an earlier failure."""
-        (self.path / "error.log").unlink(missing_ok=True)
+    clear_error = begin
 
     def video_path(self, step: float) -> Path:
         """Where the video of the evaluation at `step` is kept."""
@@ -150,16 +211,14 @@ class RunFolder:
     def _model_path(self, which: str) -> Path:
         return self.path / "models" / f"{which}.npz"
 
-    def save_model(self, which: str, model: dict[str, Any] | None) -> None:
-        """Replaces the "best" or "latest" model. None removes it."""
+    def save_model(self, which: str, model: dict[str, Any]) -> None:
+        """Replaces the "best" or "latest" model."""
         from graphher_cli.runs.tree import save_tree
 
-        path = self._model_path(which)
         if model is None:
-            path.unlink(missing_ok=True)
-        else:
-            path.parent.mkdir(exist_ok=True)
-            save_tree(path, stamped(model))
+            return
+        self._model_path(which).parent.mkdir(exist_ok=True)
+        save_tree(self._model_path(which), stamped(model))
 
     def load_model(self, which: str = "best") -> dict[str, Any]:
         """The "best" or "latest" model. For a run that was never evaluated, the latest is also the best."""
@@ -221,6 +280,7 @@ class RunFolder:
         for half_written in self._checkpoints.glob(".*.partial"):
             half_written.unlink()
         save_tree(self._checkpoints / f"step-{step:012d}.npz", stamped(state))
+        self._unsaved_mark.unlink(missing_ok=True)
         for stale in self.checkpoints()[keep:]:
             stale.unlink()
 
@@ -228,6 +288,7 @@ class RunFolder:
         """The newest whole checkpoint, or None if none was ever written. Damaged newer ones are renamed."""
         from graphher_cli.runs.tree import Damaged, load_tree
 
+        self.require_checkpoint()
         damaged = []
         for path in self.checkpoints():
             try:
@@ -239,13 +300,26 @@ class RunFolder:
             for newer in damaged:
                 newer.replace(newer.with_suffix(".damaged"))
             return upgrade_with_config("checkpoint", state, self.read_config)
-        # A latest model proves that there was a checkpoint. Starting over would wipe that model and the logs.
-        if damaged or self._model_path("latest").exists():
-            raise UsageError(
-                f"Every checkpoint in '{self._checkpoints}' is {'damaged' if damaged else 'gone'}, so the run cannot "
-                "go on. Restore one from a copy, or start another run from its weights with init_from."
-            )
+        if damaged:
+            raise self._cannot_go_on("damaged")
         return None
+
+
+def is_left_by_launcher(entry: Path) -> bool:
+    """Whether a launcher or a scheduler may have put this into a folder before its run started."""
+    is_log = entry.suffix in (".log", ".out", ".err") and entry.name != ERROR_LOG
+    return is_log or entry.name in (".hydra", ".submitit")
+
+
+def _is_our_lock(entry: Path) -> bool:
+    return entry.name == ".lock" and entry.is_file() and (not entry.stat().st_size or lock_owner(entry) is not None)
+
+
+def _rows_after(log: Path, step: int) -> bytes:
+    """A log's header and its rows after `step`, or nothing if there are none."""
+    header, *lines = (log.read_bytes() if log.is_file() else b"").splitlines(keepends=True) or [b""]
+    later = [line for line in lines if (first := line.partition(b",")[0]).isdigit() and int(first) > step]
+    return b"".join([header, *later]) if later else b""
 
 
 def evaluation_video(folder: Path, step: float) -> Path:

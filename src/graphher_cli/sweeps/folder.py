@@ -2,18 +2,21 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import shutil
+import socket
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+import filelock
+
 from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
-from graphher_cli.runs.files import to_json, write_text
-from graphher_cli.runs.folder import RunFolder
-from graphher_cli.runs.locking import locked
+from graphher_cli.runs.files import locked, to_json, write_text
+from graphher_cli.runs.folder import RunFolder, find_runs, is_left_by_launcher
 from graphher_cli.sweeps import objective
 
 Status = Literal["finished", "skipped", "failed", "interrupted", "not started"]
@@ -67,6 +70,15 @@ def stored_settings(run: Path) -> Settings:
         raise UsageError(f"'{folder.config_path}' is damaged. Restore it from a copy.\n{error}") from None
 
 
+def _belongs_to_a_sweep(entry: Path) -> bool:
+    """Whether a folder that has no `.sweep/`, such as a copy of a sweep's, may hold this and still be swept in."""
+    if entry.name == "multirun.yaml":
+        return b"name: graphher" in entry.read_bytes()
+    if entry.name == "optimization_results.yaml":
+        return entry.with_name("multirun.yaml").exists()
+    return is_left_by_launcher(entry) or entry.suffix == ".db" or any(find_runs(entry))
+
+
 class SweepFolder:
     """The folder `hydra.sweep.dir`. `shown` is its path as the user wrote it, for messages."""
 
@@ -81,6 +93,14 @@ class SweepFolder:
         """Locks the folder. If it is new and the sweep is refused, it is removed again."""
         if RunFolder(self.path).is_run():
             raise UsageError(f"'{self.shown}' holds a single run. Choose another hydra.sweep.dir.")
+        if (
+            self.path.is_dir()
+            and not self._messages.is_dir()
+            and not all(map(_belongs_to_a_sweep, self.path.iterdir()))
+        ):
+            raise UsageError(
+                f"hydra.sweep.dir '{self.shown}' holds other files and is no sweep. Choose an empty or new folder."
+            )
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock = locked(self._messages / "lock", self.shown, "Another sweep is running", "hydra.sweep.dir")
         with contextlib.ExitStack() as cleanup, lock:
@@ -89,7 +109,7 @@ class SweepFolder:
             yield
 
     def _remove_if_unused(self, made: list[Path]) -> None:
-        if made and not self.has_jobs:
+        if made and not self.has_jobs and not any(self.path.rglob(".lock")):  # A run may have started there since.
             shutil.rmtree(self.path, ignore_errors=True)
             with contextlib.suppress(OSError):  # Another process may have put files there since.
                 for parent in made[1:]:
@@ -107,6 +127,19 @@ class SweepFolder:
     def stopping(self) -> bool:
         """Whether the sweep has asked its jobs to stop."""
         return (self._messages / "stop").exists()
+
+    @contextlib.contextmanager
+    def slot(self) -> Iterator[int]:
+        """Holds the lowest number that no other job of the sweep holds on this machine."""
+        for number in itertools.count():
+            lock = filelock.FileLock(self._messages / f"slot-{socket.gethostname()}-{number}", timeout=0)
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire()
+                break
+        try:
+            yield number
+        finally:
+            lock.release()
 
     def name(self, run: Path) -> str:
         """A job's name, which is the path of its folder within the sweep's."""
