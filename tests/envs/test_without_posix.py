@@ -1,6 +1,7 @@
 """Training without workers needs nothing that Windows lacks."""
 
 import builtins
+import importlib
 import multiprocessing
 import re
 import sys
@@ -48,15 +49,18 @@ def train_without_posix():
 
     assert exit_status(["train", *tiny(), "total_steps=40", "run_dir=run"]) == 0
     assert exit_status(["resume", "run", "total_steps=60"]) == 0
+    importlib.import_module("graphher_cli.sweeps.isolation").CAN_FORK = False
+    assert exit_status(["train", "-m", *tiny(), "total_steps=40", "seed=0,1", "hydra.sweep.dir=sweep"]) == 0
     assert exit_status(["train", *tiny(), "workers=true", "run_dir=other"]) != 0
 
 
 @pytest.mark.slow
-def test_a_run_trains_and_resumes_and_workers_are_refused(capfd):
+def test_runs_and_sweeps_work_and_workers_are_refused(capfd):
     process = multiprocessing.get_context("fork").Process(target=train_without_posix)
     process.start()
     process.join()
     errors = capfd.readouterr().err
     assert process.exitcode == 0, errors
     assert (info("run")["status"], info("run")["steps"]) == ("finished", 60)
+    assert info("sweep/1")["status"] == "finished"
     assert "need a POSIX system" in errors

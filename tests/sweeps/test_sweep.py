@@ -11,6 +11,7 @@ from pathlib import Path
 import filelock
 import joblib
 import pytest
+import torch
 import yaml
 from hydra.types import RunMode
 from omegaconf import OmegaConf
@@ -21,7 +22,8 @@ from graphher_cli.runs.folder import RunFolder
 from graphher_cli.sweeps.folder import SweepFolder
 from graphher_cli.sweeps.isolation import import_training_stack
 from graphher_cli.sweeps.jobs import JobPlanner
-from graphher_cli.sweeps.launchers import pool_size
+from graphher_cli.sweeps.launchers import pool_size, ray_gpus
+from graphher_cli.sweeps.task import take_gpu
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="jobs are isolated only on Linux")
 
@@ -196,6 +198,42 @@ def test_one_bad_job_stops_the_sweep_before_anything_is_written(overrides, messa
     assert sweep(*overrides) == 2
     assert message in capfd.readouterr().err
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["multirun.yaml", "optimization_results.yaml", "thesis.tex"])
+def test_a_folder_with_someone_elses_files_is_not_swept_in(name, capfd):
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    assert sweep("seed=0,1") == 2
+    assert "holds other files" in capfd.readouterr().err
+    assert [path.read_text() for path in Path("out").iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(None, "0 1 0 1"), ("5,2", "5 2 5 2")])
+def test_jobs_that_run_at_once_take_turns_at_the_gpus(visible, expected, monkeypatch):
+    """The count of GPUs is made up, so this shows what each job is told to use, and not that it does."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    folder = SweepFolder("out")
+
+    def gpu_of(slot):
+        monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+        take_gpu(slot)
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    with folder.opened(), folder.slot() as first, contextlib.ExitStack() as ended:
+        second = ended.enter_context(folder.slot())
+        with folder.slot() as third:
+            ended.close()
+            with folder.slot() as fourth:
+                assert " ".join(map(gpu_of, (first, second, third, fourth))) == expected
+
+
+@pytest.mark.parametrize(
+    ("devices", "gpus", "asked"),
+    [("cuda cuda", 1, 1), ("auto auto", 4, 1), ("auto " * 20, 2, 0.25), ("auto", 0, 0), ("cpu cpu", 2, 0)],
+)
+def test_ray_is_asked_for_the_gpus_that_the_jobs_can_use(devices, gpus, asked):
+    assert ray_gpus(devices.split(), 1, {"CPU": 8, "GPU": gpus}) == asked
 
 
 def test_two_sweeps_cannot_share_a_folder(capfd):

@@ -9,3 +9,4 @@ ray:
     object_store_memory: null # the launcher would set it, which Ray refuses for a running cluster
   remote:
     num_cpus: ${threads}
+    num_gpus: auto # one for device=cuda, and an even share of those that there are for device=auto

@@ -9,3 +9,4 @@ ray:
     include_dashboard: false
   remote:
     num_cpus: ${threads}
+    num_gpus: auto # one for device=cuda, and an even share of those that there are for device=auto

@@ -6,6 +6,7 @@ crashes, and does not pay for importing the ML stack again.
 
 import atexit
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import TypeVar
 
 from graphher_cli.importing import importing_libraries
+from graphher_cli.processes import end_descendants_at_exit
 from graphher_cli.training.signals import STOP_SIGNALS, StopSignals
 
 Result = TypeVar("Result")
@@ -50,12 +52,14 @@ def _stop_when_orphaned() -> None:
 def _run_in_fork(function: Callable[[], object], receiver: Connection, sender: Connection) -> None:
     receiver.close()  # If the parent dies, `send` must fail and not block.
     atexit._clear()  # The exit handlers registered so far belong to the parent.
+    end_descendants_at_exit()
     StopSignals().__enter__()  # It is never left, so that a late signal cannot cut short the run's last writes.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
     try:
         result = function()
         # The parent ends this process once it has the result, so all cleaning up comes first.
+        gc.collect()
         atexit._run_exitfuncs()
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -64,12 +68,11 @@ def _run_in_fork(function: Callable[[], object], receiver: Connection, sender: C
         sys.exit(1)
 
 
-def isolated(
-    function: Callable[[], Result], should_stop: Callable[[], object], stop_signal: int = RELAYED_SIGNAL
-) -> Result:
+def isolated(function: Callable[[], Result], should_stop: Callable[[], object], kill: bool = False) -> Result:
     """Returns `function()`, called in a fork. Raises `ProcessDied` if the fork ends without a result.
 
-    While `should_stop()` is true, the fork gets `stop_signal` repeatedly, because a run heeds it only once it trains.
+    While `should_stop()` is true, the fork is told to save and stop again and again, because a run heeds that only once
+    it trains. With `kill`, it is ended at once.
     """
     import_training_stack()
     if not CAN_FORK:
@@ -82,7 +85,7 @@ def isolated(
         # The pipe never reports the fork's death, because this process and the fork's children also hold it open.
         while not receiver.poll(POLL_SECONDS) and fork.is_alive():
             if should_stop():
-                os.kill(fork.pid, stop_signal)
+                os.kill(fork.pid, signal.SIGKILL if kill else RELAYED_SIGNAL)
         sender.close()
         with receiver, contextlib.suppress(EOFError):
             if receiver.poll():

@@ -1,6 +1,7 @@
-"""Tells Hydra's launchers apart, sizes joblib's pool, and follows the jobs that submitit has submitted."""
+"""Tells Hydra's launchers apart, sizes what they run at once, and follows the jobs that submitit has submitted."""
 
 import getpass
+import math
 import shutil
 import subprocess
 import time
@@ -31,6 +32,20 @@ def pool_size(jobs: int, cores_per_job: int) -> int:
     import joblib
 
     return max(1, min(jobs, joblib.cpu_count() // cores_per_job))
+
+
+def ray_gpus(devices: list[str], cpus_per_job: float, cluster: dict[str, float]) -> float:
+    """How much of a GPU each of the jobs with these `devices` asks of a Ray cluster with these resources.
+
+    A job with `device=auto` may stay on the CPU, so it asks only for a share that keeps no job waiting.
+    """
+    gpus = cluster.get("GPU", 0)
+    if any(device.startswith("cuda") for device in devices):
+        return 1
+    if not gpus or "auto" not in devices:
+        return 0
+    at_once = max(1, min(len(devices), cluster.get("CPU", 0) // max(cpus_per_job, 1)))
+    return math.floor(1e4 / math.ceil(at_once / gpus)) / 1e4  # Ray counts in units of 0.0001.
 
 
 class SubmititQueue:

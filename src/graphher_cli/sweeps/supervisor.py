@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobRuntime, JobStatus
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from graphher_cli.composing.composer import Composer
 from graphher_cli.composing.request import Request, normalised
@@ -22,7 +22,7 @@ from graphher_cli.runs.folder import RunFolder
 from graphher_cli.sweeps import objective
 from graphher_cli.sweeps.folder import Result, SweepFolder
 from graphher_cli.sweeps.jobs import Job, JobPlanner
-from graphher_cli.sweeps.launchers import SubmititQueue, launcher_kind, pool_size
+from graphher_cli.sweeps.launchers import SubmititQueue, launcher_kind, pool_size, ray_gpus
 from graphher_cli.sweeps.search import is_optuna, prepare_search, reopen_study
 from graphher_cli.sweeps.signals import SweepSignals
 from graphher_cli.sweeps.size import require_within_limit
@@ -52,6 +52,7 @@ class Supervisor:
         self._planner = JobPlanner(composer, config, sweep, remote=remote, search=self.search)
         self._queue = SubmititQueue(launcher, sweep, slurm=remote) if self._kind in ("slurm", "local") else None
         self._sizes_pool = self._kind == "joblib" and launcher.joblib["n_jobs"] == -1
+        self._asks_for_gpus = self._kind == "ray" and launcher.ray_cfg.remote.get("num_gpus") == "auto"
         self.signals = SweepSignals(sweep)
         self.batch_size: int | None = None
         self.jobs: list[Job] = []
@@ -104,10 +105,14 @@ class Supervisor:
                 lost += f" Its log is under '{self._queue.logs}'."
             elif self._kind == "ray":
                 self._launcher.launch([], first)  # This starts Ray, which takes over SIGTERM, so ours is set again.
+                if self._asks_for_gpus:
+                    self._ask_ray_for_gpus(jobs)
                 with self.signals:
                     self._collect(jobs, self._launcher.launch(batch, first))
             else:
                 self._collect(jobs, self._launcher.launch(batch, first))
+        except UsageError:
+            raise
         except Exception as error:
             if self.signals.received:  # The signal has ended one of the launcher's workers too.
                 return
@@ -115,6 +120,20 @@ class Supervisor:
         finally:
             for job, run in zip(jobs, runs, strict=True):
                 job.result = job.result or sweep.posted(run) or self._missing(run, lost)
+
+    def _ask_ray_for_gpus(self, jobs: list[Job]) -> None:
+        import ray
+
+        remote = self._launcher.ray_cfg.remote
+        devices = [job.settings.device for job in jobs if job.settings]
+        cluster = ray.cluster_resources()
+        with read_write(remote):
+            remote.num_gpus = ray_gpus(devices, remote.num_cpus, cluster)
+        if remote.num_gpus and not cluster.get("GPU"):  # Ray would keep the jobs waiting for ever.
+            raise UsageError(
+                "device=cuda needs a GPU, and Ray has none. Use device=cpu, or wait for a cluster to scale up with "
+                "hydra.launcher.ray.remote.num_gpus=1."
+            )
 
     @staticmethod
     def _collect(jobs: list[Job], returns: Sequence[JobReturn]) -> None:

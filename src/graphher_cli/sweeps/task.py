@@ -27,6 +27,15 @@ def announce(name: str, result: Result) -> None:
     print(f"job {name} {result.status}{f': {result.error}' if result.error else '.'}", file=sys.stderr, flush=True)
 
 
+def take_gpu(turn: int) -> None:
+    """Hides all but one GPU from this process, which has not used any yet. Consecutive turns get different ones."""
+    import torch
+
+    if (count := torch.cuda.device_count()) > 1:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[turn % count] if visible else str(turn % count)
+
+
 class _LabelledStream(io.TextIOBase):
     """Writes whole lines under a job's name, since several jobs share the terminal."""
 
@@ -59,7 +68,7 @@ class Task:
     sweep_pid: int
     cwd: str
 
-    def __call__(self, _: DictConfig) -> Result:
+    def __call__(self, config: DictConfig) -> Result:
         """Runs the job that Hydra's global config describes. Its overrides are composed again, to settle `auto`."""
         hydra = HydraConfig.get()
         run = self.sweep.path / hydra.sweep.subdir
@@ -78,7 +87,9 @@ class Task:
             result = Result("not started")
             if not should_stop():
                 try:
-                    result = isolated(lambda: self._train(run, overrides, labelled=in_pool), should_stop)
+                    with self.sweep.slot() as slot:
+                        turn = slot if config.device in ("auto", "cuda") else None
+                        result = isolated(lambda: self._train(run, overrides, in_pool, turn), should_stop)
                 except ProcessDied as error:
                     result = Result.read(run, "interrupted") if should_stop() else self._record_death(run, str(error))
                 announce(self.sweep.name(run), result)
@@ -95,9 +106,11 @@ class Task:
         elif self.launcher in ("slurm", "ray") and signal.SIGTERM in seen:
             sys.exit(128 + signal.SIGTERM)  # No result is posted, or the sweep would take the job for ended.
 
-    def _train(self, run: Path, overrides: list[str], labelled: bool) -> Result:
+    def _train(self, run: Path, overrides: list[str], labelled: bool, gpu_turn: int | None) -> Result:
         from graphher_cli.training.launch import launch
 
+        if gpu_turn is not None:
+            take_gpu(gpu_turn)
         options = ["--config-dir", self.config_dir, "--config-name", self.config_name] if self.config_dir else []
         stream = _LabelledStream(sys.stderr, self.sweep.name(run)) if labelled else sys.stderr
         try:

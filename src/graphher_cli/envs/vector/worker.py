@@ -20,10 +20,11 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
+from graphher_cli import processes  # noqa: F401  (It lets an env terminate the processes that it forks.)
 from graphher_cli.envs.vector.slot import EnvSlot, ObservationRows, build_env
 from graphher_cli.errors import RunFailed
 
-# Stop signals reach the whole process group. Workers ignore them, since the parent needs its envs while it saves.
+# A scheduler sends stop signals to every process. Workers ignore them, since the parent needs its envs to save.
 IGNORED_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[5:]; from graphher_cli.envs.vector.worker import serve; "
@@ -65,6 +66,7 @@ class Worker:
         child_requests, self.requests = _pipe()
         self.replies, child_replies = _pipe()
         self.busy = False  # whether a request awaits its reply
+        self._reaped = False
         passed = (child_requests.fileno(), child_replies.fileno(), memory_fd)
         # The child inherits the blocked signals, which protects it until it can ignore them itself.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, IGNORED_SIGNALS)
@@ -75,6 +77,7 @@ class Worker:
                     stdin=subprocess.DEVNULL,
                     pass_fds=passed,
                     env={"OMP_NUM_THREADS": "1", **os.environ},
+                    start_new_session=True,  # Ctrl-C then spares the env's simulator, and `reap` can find it.
                 )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -94,20 +97,23 @@ class Worker:
             self.requests.close()
 
     def reap(self, deadline: float) -> None:
-        """Waits for the process to end, and kills it at `deadline`, a time of `time.monotonic`."""
-        try:
+        """Waits for the process until `deadline`, a time of `time.monotonic`. Then kills it and all that it started."""
+        if self._reaped:  # Another process may have its id by now.
+            return
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(max(0.0, deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS raises the second for a dead group.
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        self._reaped = True
 
 
 def _exit_with_parent(parent: int) -> None:
-    """Ends the worker once its parent is gone. One that is stuck in its env would never see its pipe close."""
+    """Ends the worker and its children once its parent is gone. If it is stuck in its env, it sees no pipe close."""
     while os.getppid() == parent:
         time.sleep(0.5)
     time.sleep(1.0)  # lets an idle worker close its env
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _encode_error(error: Exception) -> bytes:
@@ -170,10 +176,14 @@ class _WorkerSlot(EnvSlot):
         return self.step(np.ndarray(shape, dtype, bytearray(data))[()])
 
 
+def _ignore(number: int, frame: object) -> None:
+    """Unlike `SIG_IGN`, a handler does not pass to the programs that an env starts."""
+
+
 def serve(read_fd: int, write_fd: int, memory_fd: int, parent: int) -> None:
     """Answers the parent's requests until it closes the worker or disappears."""
     for number in IGNORED_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, _ignore)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED_SIGNALS)
     for fd in (read_fd, write_fd, memory_fd):
         os.set_inheritable(fd, False)
@@ -194,3 +204,5 @@ def serve(read_fd: int, write_fd: int, memory_fd: int, parent: int) -> None:
             send_message(replies, reply)
     if hasattr(slot, "env"):
         slot.env.close()
+    if os.getppid() != parent:  # Nobody is left to reap what the env has started.
+        os.killpg(0, signal.SIGTERM)
