@@ -23,16 +23,20 @@ RUN torch="$(grep '^torch==' constraints.txt)" \
         && /build/uv/bin/uv pip install --python /opt/venv/bin/python --no-cache --no-deps --compile-bytecode \
             --torch-backend "${TORCH}" "${torch}"; \
     fi
-COPY pyproject.toml ./
-RUN python -c "import sys, tomllib; \
-project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
-extras = [project['optional-dependencies'][name] for name in sys.argv[1].split(',') if name]; \
-print(*sum(extras, project['dependencies']), sep='\n')" "${EXTRAS}" > requirements.txt \
-    && pip install --constraint constraints.txt --requirement requirements.txt
+# The dependencies are installed for an empty stand-in of the package, so that a change of the source keeps this layer.
+COPY pyproject.toml LICENSE ./
+RUN python -c "import pathlib, tomllib; \
+[pathlib.Path('src', *name.split('.')).mkdir(parents=True, exist_ok=True) \
+for name in tomllib.load(open('pyproject.toml', 'rb'))['tool']['setuptools']['packages']]" \
+    && mkdir conf && touch README.md \
+    && pip install --prefer-binary --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
+    && pip uninstall --yes graphher
 
 FROM ${BASE_IMAGE} AS wheel
 ARG PIP_CERT
+ARG PIP_FIND_LINKS
 ARG PIP_INDEX_URL
+ARG PIP_EXTRA_INDEX_URL
 WORKDIR /build
 RUN python3 -m venv /opt/venv
 COPY pyproject.toml README.md LICENSE ./

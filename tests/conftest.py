@@ -1,10 +1,40 @@
+import importlib.util
 import os
 
 import pytest
 import torch
 
+from graphher_cli.envs import gl
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="Fail every test that would be skipped.")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gl") and not gl.works(os.environ.get("MUJOCO_GL", "egl")):
+        pytest.skip(f"MuJoCo cannot draw here. {gl.INSTALL}")
+    if item.get_closest_marker("pybullet") and not importlib.util.find_spec("panda_gym"):
+        pytest.skip("PyBullet has no wheel for this Python. With a compiler: scripts/setup panda")
+
+
+def failed_if_skipped(report, config):
+    if report.skipped and not hasattr(report, "wasxfail") and config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"--no-skips forbids this. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return failed_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_if_skipped((yield), collector.config)
 
 
 @pytest.fixture(autouse=True)
