@@ -7,6 +7,16 @@ import numpy as np
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
+from graphher_cli.demos.episodes import read_episodes
+from graphher_cli.demos.fitting import fit_dataset
+from graphher_cli.envs.adapter import AdaptedEnv
+
+
+def read(source, env, clip_actions=False, **options):
+    """The episodes as a run in `env` would see them."""
+    interface = AdaptedEnv(env, **options).interface
+    return list(read_episodes(fit_dataset(source, env, interface, clip_actions), interface))
+
 
 def to_goal(observation):
     """The best action in the Puck envs."""

@@ -1,5 +1,8 @@
 """What is written comes back as a run would have seen it, and Minari opens it."""
 
+from functools import reduce
+from operator import getitem
+
 import gymnasium
 import minari
 import numpy as np
@@ -14,8 +17,8 @@ from toy_goal_envs import make
 from graphher_cli.buffers.table import join, unpad
 from graphher_cli.demos import episodes, write_dataset
 from graphher_cli.demos.episodes import read_episodes
-from graphher_cli.demos.infos import info_columns, step_values
-from graphher_cli.demos.padding import nest, pack, stored_space, unpack
+from graphher_cli.demos.fitting import fit_dataset
+from graphher_cli.demos.layout import info_columns, nest, pack, stored_space, unpack, unpack_infos
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.factory import make_env
 from graphher_cli.errors import UsageError
@@ -59,9 +62,10 @@ def test_padded_values_lie_in_the_stored_space_and_come_back(space, seed, spare)
     values = [space.sample() for _ in range(3)]
     leaves = pack(space, values)
     stored = stored_space(space, {path: array.shape[1] + spare for path, array in leaves.items() if array.ndim > 1})
-    arrays = nest(stored, leaves)
-    assert all(step in stored for step in unpack(stored, arrays, range(3)))
-    assert_equal(tuple(values), tuple(unpack(space, arrays, range(3))))
+    nested = nest(stored, leaves)
+    padded = {path: reduce(getitem, path, nested) for path in leaves}
+    assert all(step in stored for step in unpack(stored, padded, range(3)))
+    assert_equal(tuple(values), tuple(unpack(space, padded, range(3))))
 
 
 class Cubed(Piece):
@@ -115,7 +119,7 @@ def test_episodes_are_read_as_the_same_real_steps_would_be_seen(env_id, kwargs, 
     adapted = AdaptedEnv(env, **options)
     write_dataset("set", env, policy := RandomPolicy(adapted), episodes=4)
     dataset, actions = minari.MinariDataset("set/data"), iter(policy.actions)
-    read = list(read_episodes("set", adapted.interface))
+    read = list(read_episodes(fit_dataset("set", env, adapted.interface), adapted.interface))
     assert len(read) == dataset.total_episodes == 4
     for episode, metadata in zip(read, dataset.storage.get_episode_metadata(range(4)), strict=True):
         taken = [next(actions) for _ in episode.rewards]
@@ -133,7 +137,7 @@ def test_episodes_are_read_as_the_same_real_steps_would_be_seen(env_id, kwargs, 
 def test_an_action_piece_that_cannot_be_undone_is_named():
     write_dataset("set", env := make("Puck"), lambda _: np.ones(2), episodes=1)
     with pytest.raises(UsageError, match=r"episode 0: 'actions' .*\(cubed\).* `inverse`"):
-        next(read_episodes("set", AdaptedEnv(env, action_pipeline=Pipeline([Cubed()])).interface))
+        fit_dataset("set", env, AdaptedEnv(env, action_pipeline=Pipeline([Cubed()])).interface)
 
 
 def test_infos_come_back_by_step_and_what_has_no_column_is_named():
@@ -143,8 +147,8 @@ def test_infos_come_back_by_step_and_what_has_no_column_is_named():
     columns = info_columns([{}, steps[0], steps[1] | {"late": True}], left_out := set())
     assert left_out == {"set", "a/b", "ragged"}
     assert columns["word"] == ["", "é", "é"]
-    assert step_values(columns["n"], 2, "n") == [2, 2] and step_values(columns["late"], 2, "late") == [False, True]
-    assert_equal(tuple(step_values(columns["deep"], 2, "deep")), ({"v": [1, 1]}, {"v": [1, 1]}))
+    expected = tuple({"n": 2, "word": "é", "deep": {"v": [1, 1]}, "late": late} for late in (False, True))
+    assert_equal(expected, tuple(unpack_infos(columns, 2)))
 
 
 def test_a_failed_recording_leaves_no_dataset_and_a_dataset_is_never_overwritten(tmp_path):

@@ -9,12 +9,10 @@ import pytest
 from gymnasium import spaces
 from minari.serialization import serialize_space
 from tiny_runs import info, tiny, train, trained
-from toy_datasets import episodes_of, stored, to_goal
+from toy_datasets import episodes_of, read, stored, to_goal
 from toy_goal_envs import make
 
 from graphher_cli.demos import write_dataset
-from graphher_cli.demos.episodes import read_episodes
-from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.factory import make_env
 from graphher_cli.errors import UsageError
 
@@ -26,7 +24,7 @@ def overrides(env="Puck", buffer="her", *more):
 
 def refusal(source="set", env=None, **options):
     with pytest.raises(UsageError) as error:
-        list(read_episodes(source, AdaptedEnv(env or make("Puck"), **options).interface))
+        read(source, env or make("Puck"), **options)
     return str(error.value)
 
 
@@ -104,7 +102,7 @@ def test_code_that_a_dataset_names_is_never_imported(monkeypatch, tmp_path):
     spec = {"id": "Named-v0", "entry_point": "named_by_dataset:Env", "additional_wrappers": []}
     metadata = json.loads(path.read_text()) | {"env_spec": json.dumps(spec)}
     path.write_text(json.dumps(metadata))
-    assert len(list(read_episodes("set", AdaptedEnv(env).interface))) == 3
+    assert len(read("set", env)) == 3
     path.write_text(json.dumps({key: value for key, value in metadata.items() if key != "action_space"}))
     assert "has no action_space" in refusal()
     assert "named_by_dataset" not in sys.modules

@@ -1,8 +1,6 @@
-"""A dataset's episodes as a run would have seen them: checked, and behind the env and action pipelines."""
+"""A dataset's episodes as a run would have seen them: behind the env pipeline, and with the policy's actions."""
 
 from collections.abc import Iterable, Iterator
-from functools import reduce
-from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,21 +8,20 @@ import torch
 from gymnasium import spaces
 
 from graphher_cli.buffers.table import join
-from graphher_cli.demos.actions import given_action_space, policy_actions
-from graphher_cli.demos.checks import RECORD_AGAIN, Misfit, require_all, require_same_space, require_sound
-from graphher_cli.demos.dataset import Dataset
-from graphher_cli.demos.padding import leaf_spaces, unpack
+from graphher_cli.demos.dataset import RECORD_AGAIN, Dataset, Misfit, RawEpisode, naming, open_dataset, require_all
+from graphher_cli.demos.layout import LENGTH, ROWS, Leaves, bounds, unpack
 from graphher_cli.envs.interface import EnvInterface
-from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call
 from graphher_cli.spaces.casting import read_value
 from graphher_cli.spaces.codec import Arrays, key_of, walk
-from graphher_cli.spaces.graphs import Rows, ranges
-from graphher_cli.spaces.keys import COUNTS
+from graphher_cli.spaces.graphs import NodeChoice, Rows, has_graph, ranges, row_shape, to_tensor
+from graphher_cli.spaces.keys import ACTION, COUNTS, MASK
 from graphher_cli.spaces.record_layout import LEAF_TYPES
 
 GROUP_BYTES = 2**22  # Episodes pass the env pipeline together until their observations take this much.
-SCALAR: dict[Any, spaces.Space] = {(): spaces.Box(-np.inf, np.inf, ())}
+ROUNDING = 1e-4  # This share of an action's range is put down to rounding.
+ACTIONS = "'actions'"
+Group = list[tuple[RawEpisode, Arrays]]  # Episodes, each with its encoded observations.
 
 
 class Episode(NamedTuple):
@@ -32,115 +29,12 @@ class Episode(NamedTuple):
 
     number: int
     observations: Arrays  # T + 1 of them
-    raw: Arrays  # the same before the env pipeline
-    actions: Any  # (T, values) or (nodes, values), with continuous ones in [-1, 1]
+    encoded: Arrays  # the same before the env pipeline
+    actions: np.ndarray  # (T, values) or (nodes, values), with continuous ones in [-1, 1]
     rewards: np.ndarray
     terminated: np.ndarray
-    infos: dict[str, Any]  # as Minari holds them, with or without an entry for the reset
-
-
-def read_episodes(source: str | Dataset, interface: EnvInterface) -> Iterator[Episode]:
-    """The episodes in order. Raises `UsageError` at the first that does not fit, naming it and the key."""
-    dataset = source if isinstance(source, Dataset) else Dataset(source)
-    try:
-        require_same_space("observations", dataset.observation_space, interface.codec.source, same_bounds=False)
-        require_same_space("actions", dataset.action_space, given_action_space(interface), same_bounds=True)
-    except Misfit as misfit:
-        raise dataset.misfit(str(misfit)) from None
-    for group in _groups(_encoded_episodes(dataset, interface)):
-        for episode, observations in zip(group, _through_env_pipeline(group, interface), strict=True):
-            try:
-                _require_finite(observations, interface.observation_space)
-                actions = policy_actions(interface, episode.actions, observations)
-            except Misfit as misfit:
-                raise dataset.misfit(str(misfit), episode.number) from None
-            yield episode._replace(observations=observations, actions=actions)
-
-
-def _encoded_episodes(dataset: Dataset, interface: EnvInterface) -> Iterator[Episode]:
-    """The episodes with their observations encoded, before either pipeline."""
-    observed, acted = dict(leaf_spaces(dataset.observation_space)), dict(leaf_spaces(dataset.action_space))
-    codec = interface.codec
-    # Where encoding leaves every array as it is, an episode is encoded at once and not step by step.
-    leaves = list(walk(codec.source))
-    plain = all(isinstance(leaf, LEAF_TYPES) and codec.space.spaces.get(key_of(path)) == leaf for path, leaf in leaves)
-    for stored in dataset:
-        try:
-            length = _length(stored)
-            require_sound("observations", observed, values := stored["observations"], length + 1)
-            require_sound("actions", acted, stored["actions"], length)
-            if plain:
-                arrays = {key_of(path): _read(leaf, path, values) for path, leaf in leaves}
-            else:
-                arrays = interface.encode(unpack(codec.source, values, range(length + 1)))
-        except (Misfit, UsageError) as misfit:
-            raise dataset.misfit(str(misfit), stored["id"]) from None
-        rewards, terminated = stored["rewards"].astype(float), stored["terminations"].astype(bool)
-        yield Episode(stored["id"], arrays, arrays, stored["actions"], rewards, terminated, stored["infos"] or {})
-
-
-def _read(leaf: spaces.Space, path: tuple[Any, ...], stored: Any) -> np.ndarray:
-    try:
-        return read_value(leaf, reduce(getitem, path, stored))
-    except ValueError as error:
-        raise Misfit(f"the observation's '{key_of(path)}' does not fit the env: {error}. {RECORD_AGAIN}") from None
-
-
-def _length(stored: dict[str, Any]) -> int:
-    """The episode's number of steps, which its rewards and endings must agree on."""
-    if not (length := np.size(stored["rewards"])):
-        raise Misfit(f"'rewards' is empty. {RECORD_AGAIN}")
-    for key in ("rewards", "terminations", "truncations"):
-        if np.size(stored[key]) == length:  # Some envs give each reward as an array of one value.
-            stored[key] = np.ravel(stored[key])
-        require_sound(key, SCALAR, stored[key], length)
-    ended = stored["terminations"][:-1]
-    require_all(ended == 0, ended, "'terminations'", "and yet the episode goes on", fix="End it at that step.")
-    return length
-
-
-def _require_finite(observations: Arrays, space: spaces.Dict) -> None:
-    for key, values in observations.items():
-        if values.dtype.kind == "f":
-            counts = observations[COUNTS][:, leaf.column] if isinstance(leaf := space[key], Rows) else None
-            require_all(np.isfinite(values), values, f"the observation's '{key}'", "which is no finite number", counts)
-
-
-def _groups(episodes: Iterable[Episode]) -> Iterator[list[Episode]]:
-    group, size = [], 0
-    for episode in episodes:
-        group.append(episode)
-        size += sum(values.nbytes for values in episode.observations.values())
-        if size >= GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def _through_env_pipeline(group: list[Episode], interface: EnvInterface) -> list[Arrays]:
-    """Each episode's observations behind the env pipeline.
-
-    Pieces with a history see the episodes step by step and side by side, as if each had an env of its own.
-    """
-    if not len(interface.env_pipeline):
-        return [episode.observations for episode in group]
-    sizes = np.array([len(episode.rewards) + 1 for episode in group])
-    firsts, given = sizes.cumsum() - sizes, join([episode.observations for episode in group])
-    history: dict[str, torch.Tensor] = {}
-    steps, source = [], Packed(interface.codec.space, given)
-    # Some pieces keep a history only while exploring, so a trial step shows whether any does.
-    interface.transform(
-        source.take(firsts), Call(True, episode_start=torch.ones(len(group), dtype=torch.bool), history=history)
-    )
-    if history:
-        for step in range(sizes.max()):  # An episode that has ended repeats its last observation.
-            call = Call(exploring=True, episode_start=torch.full((len(group),), step == 0), history=history)
-            steps.append(interface.transform(source.take(firsts + np.minimum(step, sizes - 1)), call))
-        result, rows = join(steps), [index + len(group) * np.arange(size) for index, size in enumerate(sizes)]
-    else:
-        result, rows = interface.transform(given, Call(exploring=True)), np.split(np.arange(sizes.sum()), firsts[1:])
-    return list(map(Packed(interface.observation_space, result).take, rows))
+    infos: dict[str, Any]  # a column for each key, with or without an entry for the reset
+    piece_infos: Arrays  # the columns that env pieces add
 
 
 class Packed:
@@ -159,3 +53,152 @@ class Packed:
         if not isinstance(leaf, Rows):
             return rows
         return ranges(self._firsts[rows, leaf.column], self._counts[rows, leaf.column])
+
+
+def given_action_space(interface: EnvInterface, declared: spaces.Space | None = None) -> spaces.Space:
+    """The space of the actions that the env is given. An env with an action per node may declare just one row."""
+    space = interface.env_action_space if declared is None else declared
+    rows_implied = interface.action == "per_node" and has_graph(interface.codec.space)
+    return spaces.Sequence(space, stack=True) if rows_implied and not isinstance(space, spaces.Sequence) else space
+
+
+def read_episodes(dataset: Dataset, interface: EnvInterface) -> Iterator[Episode]:
+    """The episodes of what `fit_dataset` gave. Raises `UsageError` at the first bad one, naming it and the key."""
+    dataset = open_dataset(dataset) if isinstance(dataset, str) else dataset
+    for group in _groups(_encoded(dataset, interface)):
+        for (raw, encoded), (observations, added) in zip(group, _through_env_pipeline(group, interface), strict=True):
+            with naming(dataset.source, raw.number):
+                _require_finite(observations, interface.observation_space)
+                actions = _policy_actions(interface, raw.actions, observations)
+            yield Episode(raw.number, observations, encoded, actions, raw.rewards, raw.terminated, raw.infos, added)
+
+
+def _encoded(dataset: Dataset, interface: EnvInterface) -> Iterator[tuple[RawEpisode, Arrays]]:
+    codec = interface.codec
+    # Where encoding leaves every array as it is, an episode is encoded at once and not step by step.
+    leaves = list(walk(codec.source))
+    plain = all(isinstance(leaf, LEAF_TYPES) and codec.space.spaces.get(key_of(path)) == leaf for path, leaf in leaves)
+    for raw in dataset:
+        with naming(dataset.source, raw.number):
+            try:
+                if plain:
+                    arrays = {key_of(path): read_value(leaf, raw.observations[path]) for path, leaf in leaves}
+                else:
+                    arrays = interface.encode(unpack(codec.source, raw.observations, range(len(raw.rewards) + 1)))
+            except ValueError as error:
+                raise Misfit(f"an observation does not fit the env ({error}). {RECORD_AGAIN}") from None
+        yield raw, arrays
+
+
+def _groups(episodes: Iterable[tuple[RawEpisode, Arrays]]) -> Iterator[Group]:
+    group, size = [], 0
+    for raw, encoded in episodes:
+        group.append((raw, encoded))
+        size += sum(values.nbytes for values in encoded.values())
+        if size >= GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _through_env_pipeline(group: Group, interface: EnvInterface) -> list[tuple[Arrays, Arrays]]:
+    """Each episode's observations behind the env pipeline, and the columns that its pieces add to the infos.
+
+    Pieces with a history see the episodes step by step and side by side, as if each had an env of its own.
+    """
+    if not len(interface.env_pipeline):
+        return [(encoded, {}) for _, encoded in group]
+    count, sizes = len(group), np.array([len(raw.rewards) + 1 for raw, _ in group])
+    firsts, given = sizes.cumsum() - sizes, join([encoded for _, encoded in group])
+    history: dict[str, torch.Tensor] = {}
+    source = Packed(interface.codec.space, given)
+
+    def transformed(step: int) -> tuple[Arrays, Call]:
+        call = Call(exploring=True, episode_start=torch.full((count,), step == 0), history=history)
+        return interface.transform(source.take(firsts + np.minimum(step, sizes - 1)), call), call  # Ended ones wait.
+
+    transformed(0)  # Some pieces keep a history only while exploring, so a trial step shows whether any does.
+    if history:
+        steps, calls = zip(*map(transformed, range(sizes.max())), strict=True)
+        result, rows = join(steps), [index + count * np.arange(size) for index, size in enumerate(sizes)]
+    else:
+        calls = (Call(exploring=True),)
+        result, rows = interface.transform(given, calls[0]), np.split(np.arange(sizes.sum()), firsts[1:])
+    infos = {key: torch.cat([call.info[key] for call in calls]).numpy() for key in calls[-1].info}
+    observations = Packed(interface.observation_space, result)
+    return [(observations.take(own), {key: column[own] for key, column in infos.items()}) for own in rows]
+
+
+def _require_finite(observations: Arrays, space: spaces.Dict) -> None:
+    for key, values in observations.items():
+        if values.dtype.kind == "f":
+            counts = observations[COUNTS][:, leaf.column] if isinstance(leaf := space[key], Rows) else None
+            require_all(np.isfinite(values), values, f"the observation's '{key}'", "which is no finite number", counts)
+
+
+def _policy_actions(interface: EnvInterface, stored: Leaves, observations: Arrays) -> np.ndarray:
+    """The actions that the policy would have chosen: a row for each step or node, with continuous ones in [-1, 1]."""
+    space: Any = given_action_space(interface)
+    counts = observations[COUNTS][:-1, 0] if interface.action == "per_node" else None
+    if isinstance(space, spaces.Sequence):
+        lengths, padded, space = stored[LENGTH,], stored[ROWS,], space.feature_space
+        require_all(lengths == counts, lengths, f"'actions/{LENGTH}'", "which is not that step's number of nodes")
+        given = padded[np.arange(padded.shape[1]) < lengths[:, None]]
+    else:
+        given = stored[()]
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        given = given - space.start
+    pipeline = interface.action_pipeline
+    given = actions = given.reshape(-1, *row_shape(pipeline.space[ACTION]))
+    _require_within(pipeline.space[ACTION], given, counts, "If the env clips them, set demos.clip_actions=true.")
+    if len(pipeline):
+        with torch.no_grad():
+            undone = pipeline.inverse({ACTION: to_tensor(given)})
+            actions, again = undone[ACTION].numpy(), pipeline.forward(undone, Call())[ACTION].numpy()
+        problem = f"which the action pipeline ({' > '.join(pipeline.names)}) does not give back"
+        restored = np.abs(again - given) <= _slack(pipeline.space[ACTION])
+        require_all(restored, given, ACTIONS, problem, counts, "A piece of your own needs an `inverse` method.")
+        _require_within(interface.action_space, actions, counts, "Widen pipeline.action, or record gentler actions.")
+    if not isinstance(interface.action_space, spaces.Box):
+        _require_allowed(interface.action_space, actions := actions.astype(np.int64), observations)
+        return actions.reshape(len(actions), -1)
+    low, high = row_bounds(interface.action_space)
+    scaled = 2 * (actions - low) / np.where(high > low, high - low, 1) - 1
+    return scaled.clip(-1, 1).astype(np.float32).reshape(len(actions), -1)
+
+
+def row_bounds(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds of one action, or of one node's."""
+    low, high = bounds(space)
+    return (low[0], high[0]) if isinstance(space, Rows) else (low, high)
+
+
+def _slack(space: spaces.Space) -> np.ndarray:
+    low, high = row_bounds(space)
+    width = high.astype(float) - low
+    return ROUNDING * np.where(np.isfinite(width), width, 1)
+
+
+def _require_within(space: spaces.Space, actions: np.ndarray, counts: np.ndarray | None, fix: str) -> None:
+    if isinstance(space, NodeChoice):  # Its size is only this run's padding.
+        return
+    (low, high), slack = row_bounds(space), _slack(space)
+    if not (within := (actions >= low - slack) & (actions <= high + slack)).all():
+        entry = tuple(np.argwhere(~within)[0][1:])
+        problem = f"outside the range {low[entry]:g} to {high[entry]:g} that the policy can act in"
+        require_all(within, actions, ACTIONS, problem, counts, fix)
+
+
+def _require_allowed(space: spaces.Space, actions: np.ndarray, observations: Arrays) -> None:
+    """Refuses the choice of a node that is not there, and any choice that the mask rules out."""
+    if isinstance(space, NodeChoice):
+        sizes = observations[COUNTS][:-1, 0]
+        require_all(actions < sizes, actions, ACTIONS, "which is no node of that step's graph")
+    elif isinstance(space, spaces.Discrete) and MASK in observations and observations[MASK].shape[1:] == (space.n,):
+        sizes = np.full(len(actions), space.n)
+    else:
+        return
+    if MASK in observations:
+        allowed = observations[MASK].ravel()[sizes.cumsum() - sizes + actions] != 0
+        require_all(allowed, actions, ACTIONS, f"which that step's '{MASK}' rules out")

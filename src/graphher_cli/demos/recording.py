@@ -12,13 +12,12 @@ from graphher_cli.agent.agent import Agent
 from graphher_cli.agent.evaluation import require_finite
 from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.threads import torch_threads
-from graphher_cli.demos.actions import given_action_space
-from graphher_cli.demos.padding import bounds
+from graphher_cli.demos.episodes import given_action_space, row_bounds
 from graphher_cli.demos.writing import write_dataset
-from graphher_cli.envs.outcomes import OUTCOME, SEEN_KEY, Outcome, OutcomeRecorder, SuccessRule, without_flag
+from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, SuccessRule, judged_together
 from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.pipelines import Call
-from graphher_cli.spaces.graphs import Batch, NodeChoice, Rows, to_tensor
+from graphher_cli.spaces.graphs import Batch, NodeChoice, to_tensor
 from graphher_cli.spaces.keys import COUNTS, MASK
 
 
@@ -54,7 +53,7 @@ class NoisyPolicy:
 
     def _disturbed(self, rows: np.ndarray, observation: dict[str, np.ndarray]) -> np.ndarray:
         space, rng = self._interface.action_space, self._rng
-        low, high = (end[0] if isinstance(space, Rows) else end for end in bounds(space))
+        low, high = row_bounds(space)
         if self._policy.continuous:
             return (rows + rng.normal(0, self._noise, rows.shape) * (high - low) / 2).clip(low, high).astype(rows.dtype)
         if rng.random() >= self._noise:
@@ -102,5 +101,4 @@ def record(saved: SavedRun, out: Path, episodes: int, noise: float = 0.0, seed: 
             raise
         except Exception as error:
             raise RunFailed(f"The recording failed: {brief(error)}") from error
-    flagged = any(SEEN_KEY in outcome for outcome in kept.outcomes)
-    return [without_flag(outcome) if flagged and SEEN_KEY not in outcome else outcome for outcome in kept.outcomes]
+    return judged_together(kept.outcomes)

@@ -8,15 +8,14 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.demos.dataset import import_minari
-from graphher_cli.demos.infos import info_columns
-from graphher_cli.demos.padding import Leaves, leaf_spaces, nest, pack, stored_space
+from graphher_cli.demos.dataset import RawEpisode, import_minari, minari_store
+from graphher_cli.demos.layout import Leaves, info_columns, leaf_spaces, nest, pack, plain_space, stored_space
 from graphher_cli.envs.seeding import RECORDING, episode_seed
 from graphher_cli.envs.vector.slot import snapshot
 from graphher_cli.errors import UsageError
@@ -24,14 +23,7 @@ from graphher_cli.spaces.graphs import Rows
 from graphher_cli.spaces.records import RecordSpace
 
 Controller = Callable[[Any], Any]  # From the env's own observation to its own action.
-
-
-class _Played(NamedTuple):
-    """One episode, with its observations and actions packed."""
-
-    observations: Leaves
-    actions: Leaves
-    rest: dict[str, Any]  # The other arguments of Minari's `EpisodeBuffer`.
+STOP = object()
 
 
 def write_dataset(
@@ -46,37 +38,50 @@ def write_dataset(
 ) -> None:
     """Plays `controller` in `env`, and writes the episodes to the folder `out`, whole or not at all.
 
-    Unlike Minari's own collector, it takes `Graph` and `Sequence` spaces. If the controller has a `reset` method, that
-    is called before each episode. `action_space` takes the place of the env's.
+    Unlike Minari's own collector, it loses nothing to JPEG or to arrays that the env reuses, and it takes `Graph` and
+    `Sequence` spaces. If the controller has a `reset` method, that is called before each episode. `action_space` takes
+    the place of the env's. In Minari's store, the path of `out` becomes the dataset's id.
     """
     minari, out = import_minari(), Path(out).expanduser()
-    observed, acted = env.observation_space, env.action_space if action_space is None else action_space
-    observed = observed.nested if isinstance(observed, RecordSpace) else observed
+    dataset_id = _dataset_id(out)
+    observed, acted = plain_space(env.observation_space), env.action_space if action_space is None else action_space
     stored = [stored_space(space, {}) for space in (observed, acted)]
     leaves = [leaf for space in stored for leaf in leaf_spaces(space)]
     if slashed := [name for path, _ in leaves for name in path if "/" in str(name)]:
         raise UsageError(f"Minari cannot store the key '{slashed[0]}', because it has a slash. Rename it in the env.")
     left_out: set[str] = set()
-    seeds = (episode_seed(seed, RECORDING, 0, episode) for episode in range(episodes))
-    played: Iterable[_Played] = (_play(env, controller, start, observed, acted, left_out) for start in seeds)
+
+    def episode(number: int) -> RawEpisode:
+        getattr(controller, "reset", lambda: None)()
+        return play(env, controller, acted, episode_seed(seed, RECORDING, 0, number), left_out=left_out)
+
+    played: Iterable[RawEpisode] = (episode(number) for number in range(episodes))
     with _new_data_folder(out) as folder:
         if any(isinstance(leaf, Rows) for _, leaf in leaves):  # The padding is known only after the last episode.
             played = list(played)
             stored = [
-                stored_space(observed, _limits(episode.observations for episode in played)),
-                stored_space(acted, _limits(episode.actions for episode in played)),
+                stored_space(observed, _limits(one.observations for one in played)),
+                stored_space(acted, _limits(one.actions for one in played)),
             ]
         storage = minari.dataset.minari_storage.MinariStorage.new(folder, *stored, jpeg_encoding=False)
         storage.update_episodes(
             minari.data_collector.EpisodeBuffer(
-                observations=nest(stored[0], episode.observations),
-                actions=nest(stored[1], episode.actions),
-                **episode.rest,
+                seed=one.seed,
+                observations=nest(stored[0], one.observations),
+                actions=nest(stored[1], one.actions),
+                rewards=one.rewards,
+                terminations=one.terminated,
+                truncations=one.truncated,
+                infos=one.infos,
             )
-            for episode in played
+            for one in played
         )
         storage.update_episode_metadata(storage.apply(minari.EpisodeMetadataCallback()))
-        storage.update_metadata(_metadata(out, env, description) | {"minari_version": minari.__version__})
+        metadata = {"dataset_id": dataset_id, "minari_version": minari.__version__}
+        storage.update_metadata(metadata | _env_spec(env) | ({"description": description} if description else {}))
+    namespace = dataset_id.rpartition("/")[0]
+    if namespace and namespace not in minari.namespace.list_local_namespaces():
+        minari.namespace.create_namespace(namespace)
     if left_out:
         warnings.warn(
             f"The dataset leaves out these keys of info, which are neither text nor numbers of one shape: "
@@ -85,30 +90,37 @@ def write_dataset(
         )
 
 
-def _play(
+def play(
     env: gymnasium.Env,
     controller: Controller,
-    seed: int,
-    observed: spaces.Space,
     acted: spaces.Space,
-    left_out: set[str],
-) -> _Played:
+    seed: int | None,
+    options: dict[str, Any] | None = None,
+    left_out: set[str] | None = None,
+) -> RawEpisode:
+    """Plays until the episode ends or the controller gives `STOP`. `left_out` gains the info keys that have no column."""
     space = env.observation_space
     keep = space.to_dict if isinstance(space, RecordSpace) else snapshot  # The env may reuse its arrays.
-    getattr(controller, "reset", lambda: None)()
-    observation, info = env.reset(seed=seed)
+    observation, info = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
     observations, infos, actions, rewards = [keep(observation)], [snapshot(info)], [], []
     terminated = truncated = False
-    while not (terminated or truncated):
-        actions.append(snapshot(action := controller(observation)))
+    while not (terminated or truncated) and (action := controller(observation)) is not STOP:
+        actions.append(snapshot(action))
         observation, reward, terminated, truncated, info = env.step(action)
         observations.append(keep(observation))
         infos.append(snapshot(info))
         rewards.append(np.asarray(reward, float).item())
     is_last = np.arange(len(rewards)) == len(rewards) - 1
-    endings = {"terminations": is_last & bool(terminated), "truncations": is_last & bool(truncated)}
-    rest = {"seed": seed, "rewards": np.array(rewards), "infos": info_columns(infos, left_out), **endings}
-    return _Played(pack(observed, observations), pack(acted, actions), rest)
+    return RawEpisode(
+        pack(plain_space(space), observations),
+        pack(acted, actions),
+        np.array(rewards),
+        is_last & bool(terminated),
+        is_last & (bool(truncated) or not terminated),
+        info_columns(infos, set() if left_out is None else left_out),
+        seed,
+        options,
+    )
 
 
 def _limits(episodes: Iterable[Leaves]) -> dict[Any, int]:
@@ -119,13 +131,26 @@ def _limits(episodes: Iterable[Leaves]) -> dict[Any, int]:
     return limits
 
 
-def _metadata(out: Path, env: gymnasium.Env, description: str | None) -> dict[str, str]:
-    name = re.sub(r"[^-\w]", "_", out.resolve().name) or "dataset"
-    metadata = {"dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"}  # Minari needs a version.
-    if env.spec is not None:
-        with contextlib.suppress(TypeError, ValueError):  # The spec holds a class or another object that JSON cannot.
-            metadata["env_spec"] = env.spec.to_json()
-    return metadata | ({"description": description} if description else {})
+def _dataset_id(out: Path) -> str:
+    """Minari lists a dataset only if its id is its path in the store, and an id needs a version."""
+    folder, store = out.resolve(), minari_store().resolve()
+    if not folder.is_relative_to(store):
+        name = re.sub(r"[^-\w]", "_", folder.name) or "dataset"
+        return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+    dataset_id = folder.relative_to(store).as_posix()
+    try:
+        import_minari().dataset.minari_dataset.parse_dataset_id(dataset_id)
+    except (ValueError, TypeError):  # Minari raises the latter for an id without a version.
+        raise UsageError(
+            f"'{out}' is in Minari's store, which could not list it. Name it like {store / 'namespace' / 'name-v0'}."
+        ) from None
+    return dataset_id
+
+
+def _env_spec(env: gymnasium.Env) -> dict[str, str]:
+    with contextlib.suppress(TypeError, ValueError):  # The spec holds a class or another object that JSON cannot.
+        return {} if env.spec is None else {"env_spec": env.spec.to_json()}
+    return {}
 
 
 @contextlib.contextmanager

@@ -1,24 +1,23 @@
 """A run's demonstrations: from their dataset when it starts, and from its own copy when it goes on."""
 
-import contextlib
-import warnings
 from typing import Any
 
 import gymnasium
 
 from graphher_cli.algorithms.cloning import Cloning
-from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
+from graphher_cli.buffers import EpisodeReplayBuffer
 from graphher_cli.buffers.demonstrations import Demonstrations
 from graphher_cli.config.capabilities import ALGORITHMS
-from graphher_cli.config.constructors import Constructor, bundled_algorithm
+from graphher_cli.config.constructors import bundled_algorithm
 from graphher_cli.config.settings import DemoSettings, Settings
-from graphher_cli.demos.echoes import echo_columns
-from graphher_cli.demos.loading import GoalEnv, load_demonstrations
+from graphher_cli.demos.dataset import Dataset
+from graphher_cli.demos.fitting import fit_dataset
+from graphher_cli.demos.loading import echo_columns, load_demonstrations, reward_check
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import SuccessRule
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.training.probe import Probe, probe_env
+from graphher_cli.training.probe import Probe
 from graphher_cli.training.refusals import refusing
 
 DEFAULT_CLONING = 1000.0
@@ -32,6 +31,7 @@ def checked_demonstrations(
     rule: SuccessRule,
     probe: Probe,
     probed: EpisodeReplayBuffer,
+    dataset: Dataset | None = None,
 ) -> Demonstrations | None:
     """The demonstrations for a model that was built from `settings`. Raises `UsageError` if they do not fit.
 
@@ -53,35 +53,14 @@ def checked_demonstrations(
     folder = None if settings.run_dir is None else RunFolder(settings.run_dir)
     if folder is not None and folder.is_run() and folder.read_info().get("demo_steps"):
         return Demonstrations.from_state(folder.load_demonstrations(), model.replay_buffer)
-    goal_env = _goal_env(settings, model.replay_buffer, env, interface, rule, probe)
     with refusing(lambda cause: f"demos.source '{demos.source}' could not be loaded ({cause})."):
-        loaded = load_demonstrations(demos.source, interface, model.replay_buffer, goal_env, probe.contract)
+        dataset = dataset or fit_dataset(demos.source, env, interface, getattr(demos, "clip_actions", False))
+        exact = not settings.buffer.options().get("keep_extra_reward")
+        check_rewards = reward_check(dataset, interface, env) if exact else None
+        loaded = load_demonstrations(dataset, interface, model.replay_buffer, probe.contract, check_rewards)
     if not (demos.shuffle_echoes and _has_actor(settings) and _cloning_weight(demos)):
         return loaded
     return loaded._replace(echoes=echo_columns(interface.observation_space, probed.store, loaded.store))
-
-
-def _goal_env(
-    settings: Settings, buffer: Any, env: gymnasium.Env, interface: EnvInterface, rule: SuccessRule, probe: Probe
-) -> GoalEnv | None:
-    """What judges the dataset's rewards: the env's own `compute_reward`, if that explains the env's own steps."""
-    exact = not settings.buffer.options().get("keep_extra_reward")
-    if probe.contract is not None and not buffer.objects.credit_within:
-        return GoalEnv(probe.contract, _needed_keys(probe), exact)
-    # The run has no hindsight, or a reward of its own, so its probe has not tried the env's function.
-    hindsight = Constructor(HindsightReplayBuffer, {"success_key": settings.env.success_key})
-    # An env piece may change the goals, or be what names them.
-    for view in (interface.without_env_pipeline(), interface) if len(interface.env_pipeline) else (interface,):
-        with contextlib.suppress(UsageError), warnings.catch_warnings(action="ignore"):
-            probe, _ = probe_env(env, view, rule, hindsight, settings.eval.max_steps)
-            assert probe.contract is not None
-            return GoalEnv(probe.contract, _needed_keys(probe), exact, raw=view is not interface)
-    return None
-
-
-def _needed_keys(probe: Probe) -> list[str]:
-    assert probe.contract is not None
-    return [key for key in probe.contract.facts.info_keys if key in probe.info_keys]
 
 
 def _has_actor(settings: Settings) -> bool:

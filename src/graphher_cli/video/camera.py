@@ -11,8 +11,7 @@ import gymnasium
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from graphher_cli.envs.cameras import mujoco_renderers
-from graphher_cli.envs.gl import off_screen
+from graphher_cli.envs.gl import mujoco_renderers, off_screen
 from graphher_cli.envs.outcomes import OUTCOME, Outcome
 from graphher_cli.envs.tasks.drawing import GREEN, INK, DrawnEnv
 from graphher_cli.errors import UsageError

@@ -6,7 +6,7 @@ from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.threads import torch_threads
 from graphher_cli.envs.outcomes import Outcome
 from graphher_cli.errors import RunFailed, UsageError
-from graphher_cli.runs.output import output_file
+from graphher_cli.runs.files import output_file
 from graphher_cli.video.camera import explain, record
 from graphher_cli.video.files import gif_of
 

@@ -1,7 +1,8 @@
-"""The form in which a dataset holds `Graph` and `Sequence` values, for which Minari has no spaces.
+"""How a dataset holds an episode's values: as one array for each leaf of a space, and for each key of `info`.
 
-A `Sequence` becomes a Dict of `length` and `rows`, whose rows are padded with zeros to the dataset's longest. A `Graph`
-becomes a Dict of the sequences `nodes`, `edge_links` and, if edges have features, `edges`.
+Minari has no `Sequence` or `Graph`. So a `Sequence` becomes a Dict of `length` and `rows`, whose rows are padded with
+zeros to the dataset's longest. A `Graph` becomes a Dict of the sequences `nodes`, `edge_links` and, if edges have
+features, `edges`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from graphher_cli.spaces.casting import cast
 from graphher_cli.spaces.codec import Path, graph_parts, stacked_rows
 from graphher_cli.spaces.graphs import Rows
 from graphher_cli.spaces.record_layout import members
+from graphher_cli.spaces.records import RecordSpace
 
 LENGTH, ROWS = "length", "rows"
 Leaves = dict[Path, np.ndarray]  # The stored arrays by their paths. Each has an entry for every step.
@@ -31,6 +33,16 @@ def _graph_sequences(graph: spaces.Graph) -> dict[str, spaces.Sequence]:
 def _rebuilt(space: spaces.Space, children: Mapping[Any, Any]) -> Any:
     """The children as the dict or the tuple that `space` describes."""
     return tuple(children.values()) if isinstance(space, spaces.Tuple) else dict(children)
+
+
+def plain_space(space: spaces.Space) -> spaces.Space:
+    """The nested space that a `RecordSpace` stands for, or else the space itself."""
+    return space.nested if isinstance(space, RecordSpace) else space
+
+
+def key_name(root: str, path: Path) -> str:
+    """A key as the dataset's file spells it, in quotes."""
+    return "'" + "/".join([root, *map(str, path)]) + "'"
 
 
 def leaf_spaces(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
@@ -84,8 +96,8 @@ def pack(space: spaces.Space, values: Sequence[Any], path: Path = ()) -> Leaves:
         shape = leaf.shape or ()
         # A graph without edges may give None for them.
         rows = [() if value is None else reduce(getitem, inner, stacked_rows(space, value)) for value in values]
-        lengths = leaves[(*path, LENGTH)] = np.array([len(part) for part in rows])
-        padded = leaves[(*path, ROWS, *inner)] = np.zeros((len(rows), max(lengths.max(), 1), *shape), leaf.dtype)
+        lengths = leaves[(*path, LENGTH)] = np.array([len(part) for part in rows], int)
+        padded = leaves[(*path, ROWS, *inner)] = np.zeros((len(rows), lengths.max(initial=1), *shape), leaf.dtype)
         for step, part in enumerate(rows):
             padded[step, : len(part)] = cast(part, leaf.dtype).reshape(len(part), *shape)
     return leaves
@@ -101,18 +113,64 @@ def nest(stored: spaces.Space, leaves: Leaves, path: Path = ()) -> Any:
     return np.pad(values, [(0, 0), (0, stored.shape[0] - values.shape[1]), *[(0, 0)] * (values.ndim - 2)])
 
 
-def unpack(space: spaces.Space, stored: Any, indices: Sequence[Any]) -> list[Any]:
-    """The values of `space` at these indices of the nested arrays that a dataset holds."""
+def unpack(space: spaces.Space, leaves: Leaves, indices: Sequence[Any], path: Path = ()) -> list[Any]:
+    """The values of `space` at these indices of what `pack` gave."""
     if isinstance(space, spaces.Graph):
-        parts = {name: unpack(part, stored[name], indices) for name, part in _graph_sequences(space).items()}
+        parts = {name: unpack(part, leaves, indices, (*path, name)) for name, part in _graph_sequences(space).items()}
         edges = parts.get("edges", [None] * len(indices))
         return list(map(spaces.GraphInstance, parts["nodes"], edges, parts["edge_links"]))
     if isinstance(space, spaces.Sequence):
-        row, lengths = space.feature_space, stored[LENGTH]
+        row, lengths, rows = space.feature_space, leaves[(*path, LENGTH)], (*path, ROWS)
         if space.stack:
-            return unpack(row, stored[ROWS], [(step, slice(lengths[step])) for step in indices])
-        return [tuple(unpack(row, stored[ROWS], [(step, at) for at in range(lengths[step])])) for step in indices]
+            return unpack(row, leaves, [(step, slice(lengths[step])) for step in indices], rows)
+        return [tuple(unpack(row, leaves, [(step, at) for at in range(lengths[step])], rows)) for step in indices]
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        children = {name: unpack(child, stored[name], indices) for name, child in members(space)}
+        children = {name: unpack(child, leaves, indices, (*path, name)) for name, child in members(space)}
         return [_rebuilt(space, {name: part[at] for name, part in children.items()}) for at in range(len(indices))]
-    return [stored[index] for index in indices]
+    return [leaves[path][index] for index in indices]
+
+
+def info_columns(infos: Sequence[Mapping[Any, Any]], left_out: set[str], prefix: str = "") -> dict[str, Any]:
+    """A column for each key that holds numbers of one shape, or text. The others are added to `left_out`.
+
+    Where a step lacks a key, as a reset often does, the column has zeros.
+    """
+    columns: dict[str, Any] = {}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        values = {step: info[key] for step, info in enumerate(infos) if info.get(key) is not None}
+        if not isinstance(key, str) or "/" in key or key in ("", "."):  # HDF5 would read the key as a path.
+            left_out.add(f"{prefix}{key}")
+        elif all(isinstance(value, Mapping) for value in values.values()):
+            if inner := info_columns([info.get(key) or {} for info in infos], left_out, f"{prefix}{key}/"):
+                columns[key] = inner
+        elif all(isinstance(value, str) and "\0" not in value for value in values.values()):
+            columns[key] = [str(values.get(step, "")) for step in range(len(infos))]
+        elif (numbers := _numbers(list(values.values()))) is not None:
+            columns[key] = np.zeros((len(infos), *numbers.shape[1:]), numbers.dtype)
+            columns[key][list(values)] = numbers
+        else:
+            left_out.add(f"{prefix}{key}")
+    return columns
+
+
+def _numbers(values: list[Any]) -> np.ndarray | None:
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError, RuntimeError):  # The shapes differ, or this is a tensor that NumPy cannot read.
+        return None
+    return array if array.dtype.kind in "biuf" and array.size else None
+
+
+def unpack_infos(columns: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    """The last `count` entries of each column, as dicts. Where a column is shorter, the first dicts lack its key."""
+    infos: list[dict[str, Any]] = [{} for _ in range(count)]
+    for key, column in columns.items():
+        if isinstance(column, Mapping):
+            values = unpack_infos(column, count)
+        elif (column := np.atleast_1d(column)[-count:]).dtype.kind in "OS":
+            values = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in column]
+        else:
+            values = column.tolist() if column.ndim == 1 else list(column)
+        for info, value in zip(infos[count - len(values) :], values, strict=True):
+            info[key] = value
+    return infos
