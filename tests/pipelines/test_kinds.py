@@ -63,11 +63,19 @@ def test_a_kind_that_is_hardly_known_gets_the_statistics_of_all(seen):
     torch.testing.assert_close(pieces(OTHER)[NODES][:, 1], standardised(OTHER[NODES][:, 1], batch[NODES][:, 1]))
 
 
-def test_kinds_past_the_limit_get_the_statistics_of_all_and_a_warning():
-    batch, pieces = joined(CALM, WILD, OTHER), pipeline(max_kinds=5)
-    with pytest.warns(UserWarning, match="more than 5 kinds.*raise max_kinds"):
-        pieces(batch, LEARN)
-    torch.testing.assert_close(pieces(OTHER)[NODES][:, 1], standardised(OTHER[NODES][:, 1], batch[NODES][:, 1]))
+def test_hundreds_of_kinds_each_have_their_own_statistics_also_once_loaded():
+    batch, pieces, loaded = bodies(list(range(150)), 0, 3), pipeline(), pipeline()
+    pieces(batch, LEARN)
+    loaded.set_state(pieces.get_state())
+    values = batch[NODES][:, 1].reshape(50, 150)
+    expected = standardised(values, values).flatten()
+    torch.testing.assert_close(loaded(batch)[NODES][:, 1], expected, atol=1e-4, rtol=0)
+
+
+def test_kinds_past_the_limit_are_refused():
+    pipeline(max_kinds=5)(joined(CALM, WILD), LEARN)
+    with pytest.raises(UsageError, match="more than 5 kinds"):
+        pipeline(max_kinds=5)(joined(CALM, WILD, OTHER), LEARN)
 
 
 def test_it_cannot_follow_a_piece_that_rescales_the_labels():

@@ -4,12 +4,13 @@ import torch
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
-from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.graphs import NodeRows, graph_spaces, has_graph
-from graphher_cli.spaces.keys import COUNTS, EDGES, LINKS, MASK, NODES
+from graphher_cli.pipelines.graphs import GraphPiece, Plan, packed
+from graphher_cli.pipelines.piece import Tensors
+from graphher_cli.spaces.graphs import NodeRows, graph_spaces
+from graphher_cli.spaces.keys import MASK
 
 
-class ArrayGraph(Piece):
+class ArrayGraph(GraphPiece):
     """Makes a graph of a feature matrix, and an adjacency matrix or an edge index that is padded with -1.
 
     Nodes keep their numbers, so that an action can choose one. Absent nodes after the last real one are dropped.
@@ -26,7 +27,6 @@ class ArrayGraph(Piece):
     """
 
     places = ("env",)
-    chooses_node = False  # The env's interface sets it if the action is the choice of a node.
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class ArrayGraph(Piece):
         self.nodes = [nodes] if isinstance(nodes, str) else nodes
         self.adjacency, self.edge_index, self.edge_features = adjacency, edge_index, edge_features
         self.present, self.padding, self.both_ways = present, padding, both_ways
+        self.chooses_node = False  # The env's interface sets it if the action is the choice of a node.
 
     @property
     def keys(self) -> list[str]:
@@ -51,10 +52,8 @@ class ArrayGraph(Piece):
         named = (*self.nodes, self.adjacency, self.edge_index, self.edge_features, self.present)
         return [key for key in named if key is not None] + [MASK] * self.chooses_node
 
-    def output_space(self, space: spaces.Dict) -> spaces.Dict:
-        """Checks the arrays' shapes against each other, and replaces them with a graph."""
-        if has_graph(space):
-            raise UsageError(f"Piece '{self.name}' builds a graph, but its input has one. Remove the piece.")
+    def plan(self, space: spaces.Dict) -> Plan:
+        """Checks the arrays' shapes against each other."""
         self.require(space, (key for key in self.keys if key != MASK))
         shapes = {key: space[key].shape or () for key in self.keys if key in space.spaces}
         count, edges, node_width, edge_width = self._sizes(shapes)
@@ -62,7 +61,7 @@ class ArrayGraph(Piece):
         leaves = graph_spaces(count, edges * (1 + self.both_ways), node_width, edge_width + self.both_ways)
         if self.chooses_node:
             leaves[MASK] = NodeRows.of(count, (), "int8")
-        return self.add_leaves({key: leaf for key, leaf in space.items() if key not in self.keys}, leaves)
+        return self.keys, leaves
 
     def _sizes(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, int, int, int]:
         """The most nodes and edges, and the number of features of each. It refuses shapes that disagree."""
@@ -75,6 +74,8 @@ class ArrayGraph(Piece):
             return shape[-1] if len(shape) > len(leading) else 1
 
         count = (*shapes[self.nodes[0]], 0)[0]
+        if not count:
+            raise UsageError(f"Piece '{self.name}' needs a row in '{self.nodes[0]}', if only for an absent node.")
         node_width = sum(width(key, count) for key in self.nodes)
         for key in (self.present, MASK):
             if key in shapes:
@@ -90,7 +91,7 @@ class ArrayGraph(Piece):
             edges, edge_width = leading[0], 0
         return count, edges, node_width, edge_width + (width(self.edge_features, *leading) if self.edge_features else 0)
 
-    def forward(self, batch: Tensors, call: Call) -> Tensors:
+    def build(self, batch: Tensors) -> Tensors:
         """The packed graphs of a batch."""
         arrays = {key: batch[key] for key in self.keys if key in batch}
         if (widths := self._sizes({key: tuple(value.shape[1:]) for key, value in arrays.items()})[2:]) != self._widths:
@@ -100,8 +101,7 @@ class ArrayGraph(Piece):
             )
         size = batch[self.nodes[0]].shape[0]
         graphs = [self._graph({key: value[row] for key, value in arrays.items()}) for row in range(size)]
-        packed = graphs[0] if size == 1 else {key: torch.cat([graph[key] for graph in graphs]) for key in graphs[0]}
-        return {key: value for key, value in batch.items() if key not in arrays} | packed
+        return graphs[0] if size == 1 else {key: torch.cat([graph[key] for graph in graphs]) for key in graphs[0]}
 
     def _graph(self, arrays: Tensors) -> Tensors:
         count = arrays[self.nodes[0]].shape[0]
@@ -121,9 +121,7 @@ class ArrayGraph(Piece):
         if self.both_ways:
             links = torch.cat([links, links.flip(1)])
             edges = torch.cat([torch.nn.functional.pad(edges, (0, 1), value=flag) for flag in (0.0, 1.0)])
-        counts = torch.cat([torch.full((1, 1), rows.shape[0], dtype=torch.int32) for rows in (nodes, links)], dim=1)
-        graph = {NODES: nodes, LINKS: links.int(), COUNTS: counts}
-        graph |= {EDGES: edges} if edges.shape[1] else {}
+        graph = packed(nodes[None], links, edges[None])
         return graph | ({MASK: allowed.to(torch.int8)} if self.chooses_node else {})
 
     def _edges(self, arrays: Tensors, count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -140,6 +138,6 @@ class ArrayGraph(Piece):
                 raise UsageError(f"'{self.edge_index}' names node {links.max()} of {count}. Pad it with -1.")
             edges, real = torch.zeros((links.shape[0], 0)), (links >= 0).all(dim=1)
         if self.edge_features is not None:
-            given = arrays[self.edge_features].reshape(links.shape[0], -1).float()
+            given = arrays[self.edge_features].reshape(links.shape[0], self._widths[1] - edges.shape[1]).float()
             edges = torch.cat([edges, given], dim=1) if edges.shape[1] else given
         return links, edges, real

@@ -1,17 +1,17 @@
 """Pieces that remember earlier steps. The memory lives in `call.history`, a row per env."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import gymnasium
 import torch
 from gymnasium import spaces
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.observations import ObservationPiece
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import dict_space, features, float_leaf, width
-from graphher_cli.spaces.graphs import Rows, is_feature
+from graphher_cli.spaces.graphs import Rows, is_feature, require_modest_leaf
 from graphher_cli.spaces.images import is_grid
 from graphher_cli.spaces.keys import COUNTS, GOAL_KEYS, TIME_LEFT
 
@@ -29,9 +29,8 @@ class FrameStack(ObservationPiece):
 
     has_history = True
     takes_pictures = True
-    _pictures: frozenset[str] = frozenset()
 
-    def __init__(self, frames: PositiveInt = 4, keys: list[str] | None = None) -> None:
+    def __init__(self, frames: Annotated[int, Field(gt=0, le=1_000)] = 4, keys: list[str] | None = None) -> None:
         super().__init__(keys)
         self.frames = frames
 
@@ -45,6 +44,7 @@ class FrameStack(ObservationPiece):
         for key, leaf in self.leaves.items():
             if not self.suits(key, leaf):
                 raise UsageError(f"Piece '{self.name}' cannot stack goals or graphs. Drop '{key}' from keys.")
+            require_modest_leaf((self.frames, width(leaf)), f"Lower the frames of piece '{self.name}'.")
         stacked = {key: float_leaf(leaf, (self.frames, width(leaf))) for key, leaf in self.leaves.items()}
         self._pictures = frozenset(key for key, leaf in self.leaves.items() if self.for_cnn and is_grid(leaf))
         for key in self._pictures:

@@ -1,6 +1,5 @@
 """Standardising graphs whose nodes come in kinds, such as the joints of several bodies."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -16,7 +15,8 @@ from graphher_cli.spaces.graphs import Rows, Structure, row_shape
 from graphher_cli.spaces.keys import COUNTS, NODES
 
 SAME_KIND = 1e-4  # labels this close differ by rounding alone
-ANY_KIND = 0  # the slot that sees every row, and serves the kinds that have none of their own
+ANY_KIND = 0  # the slot that sees every row, and serves the kinds that are rare or new
+FIRST_ROOM, MAX_KINDS = 64, 1_024  # Beyond that many kinds, a column that changes has been taken for a label.
 MIN_ROWS = 30  # with fewer, a kind's own deviation could be near zero by chance
 
 
@@ -30,12 +30,24 @@ class MomentsByKind(torch.nn.Module):
 
     def __init__(self, label_width: int, width: int, max_kinds: int, min_deviation: float) -> None:
         super().__init__()
-        self.min_deviation = min_deviation
-        slots = max_kinds + 1
+        self.max_kinds, self.min_deviation = max_kinds, min_deviation
+        slots = min(max_kinds, FIRST_ROOM) + 1
         self.register_buffer("labels", torch.zeros((slots, label_width), dtype=torch.float64))
         self.register_buffer("sums", torch.zeros((slots, 3, width), dtype=torch.float64))
         self.register_buffer("centre", torch.zeros((slots, width)))
         self.register_buffer("scale", torch.ones((slots, width)))
+
+    def _resize(self, slots: int) -> None:
+        for name, buffer in list(self.named_buffers()):
+            resized = buffer.new_zeros((slots, *buffer.shape[1:]))
+            resized[: len(buffer)] = buffer[:slots]
+            setattr(self, name, resized)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Torch's place for a module's own way of loading. The stored statistics may have grown."""
+        if prefix + "labels" in state_dict:
+            self._resize(len(state_dict[prefix + "labels"]))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def slots(self, labels: torch.Tensor) -> torch.Tensor:
         """Returns each label's slot, or `ANY_KIND` for a label that has none."""
@@ -53,7 +65,7 @@ class MomentsByKind(torch.nn.Module):
         self.pool(labels, torch.stack([torch.ones_like(rows), rows, rows.square()], dim=1))
 
     def pool(self, labels: torch.Tensor, sums: torch.Tensor) -> None:
-        """Adds (rows, 3, width) sums to their labels' slots, and gives new labels a slot while any is free."""
+        """Adds (rows, 3, width) sums to their labels' slots, and gives each new label a slot of its own."""
         self.sums[ANY_KIND] += sums.sum(0)
         while len(labels):
             slots = self.slots(labels)
@@ -64,13 +76,13 @@ class MomentsByKind(torch.nn.Module):
                 break
             # The first row of an unknown kind takes a free slot, and the loop then places the others.
             free = int((self.sums[:, 0, 0] > 0).sum())
-            if free == len(self.sums):
-                warnings.warn(
-                    f"normalise_by_kind met more than {free - 1} kinds, and the rest share statistics. "
-                    "List every node column that changes in indices, or raise max_kinds.",
-                    stacklevel=1,
+            if free > self.max_kinds:
+                raise UsageError(
+                    f"normalise_by_kind met more than {self.max_kinds:,} kinds. List every node column that changes "
+                    "in its indices, or raise its max_kinds."
                 )
-                break
+            if free == len(self.sums):
+                self._resize(2 * free - 1)
             self.labels[free], self.sums[free] = labels[0], sums[0]
             labels, sums = labels[1:], sums[1:]
         self.refresh()
@@ -94,8 +106,8 @@ class NormaliseByKind(Piece):
     """Standardises the node columns `indices` among nodes of one kind: those whose other columns are equal.
 
     The graph-level `keys` are standardised among graphs that have the same kinds of nodes. Statistics that span
-    all kinds would flatten a hopper's sway beside a cheetah's gallop. They serve only kinds that are still
-    rare, or that came after the first `max_kinds`.
+    all kinds would flatten a hopper's sway beside a cheetah's gallop. They serve only kinds that are still rare.
+    More than `max_kinds` kinds are refused.
     """
 
     places = ("input",)
@@ -106,7 +118,7 @@ class NormaliseByKind(Piece):
         self,
         indices: list[int],
         keys: list[str] | None = None,
-        max_kinds: Annotated[int, Field(gt=0, le=100_000)] = 64,
+        max_kinds: Annotated[int, Field(gt=0, le=100_000)] = MAX_KINDS,
         clip: PositiveFloat = 5.0,
         min_deviation: PositiveFloat = 0.01,
     ) -> None:

@@ -2,14 +2,18 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from gymnasium import spaces
+from pydantic import PositiveFloat
 
 from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.graphs import GraphPiece, Plan, packed
 from graphher_cli.pipelines.piece import Piece, Tensors
+from graphher_cli.scenes.graph_layout import complete_links
 from graphher_cli.spaces.features import width
-from graphher_cli.spaces.graphs import NodeRows, pad_rows, real_rows
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, GOAL_KEYS, NODES, OBSERVATION
+from graphher_cli.spaces.graphs import NodeRows, Rows, Structure, graph_spaces, pad_rows, real_rows
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, EDGES, GOAL_KEYS, LINKS, NODES, OBSERVATION
 
 
 class ObjectRows(NamedTuple):
@@ -52,7 +56,7 @@ class ObjectsPiece(Piece):
                 f"Piece '{self.name}' needs equally many columns for each object, and a flat goal that divides "
                 f"among them. It has {len(self.columns)} objects and a goal of {width(goal)} values."
             )
-        self._robot, self._taken = [column for column in range(size) if column not in taken], taken
+        self._robot, self._taken = sorted(set(range(size)) - set(taken)), taken
         return len(self._robot), len(self.columns[0]), width(goal) // len(self.columns)
 
     def rows(self, batch: Tensors) -> ObjectRows:
@@ -64,6 +68,8 @@ class ObjectsPiece(Piece):
             parts = [vector[:, self._taken].reshape(size, count, len(self.columns[0]))]
             parts += [batch[key].float().reshape(size, count, -1) for key in GOAL_KEYS]
             vector = vector[:, self._robot]
+        elif not torch.compiler.is_compiling() and not batch[COUNTS][:, 0].all():
+            raise UsageError(f"Piece '{self.name}' was given a graph without nodes. Keep an object in the env.")
         elif size == 1:  # Export needs this branch, in which no shape depends on a value.
             parts = [batch[key].float()[None] for key in (NODES, ACHIEVED_GOAL, DESIRED_GOAL)]
         else:
@@ -80,3 +86,56 @@ class ObjectsPiece(Piece):
             return position
         scale, shift = position.new_tensor(self.units).T
         return position * scale + shift
+
+
+class ObjectGraph(ObjectsPiece, GraphPiece):
+    """Replaces the objects and the goals with a graph that has a node for each object.
+
+    A node holds its object's features, and its offsets from the effector and to its goal, each also as
+    `tanh(offset / scale)`. An edge holds the offset between two objects. A graph keeps its links, and objects from
+    columns are all linked. `observation` keeps the robot's columns, of which `effector` lists the position.
+    """
+
+    places = ("input",)
+    links: torch.Tensor
+
+    def __init__(
+        self,
+        effector: list[int],
+        scale: PositiveFloat,
+        units: list[tuple[float, float]] | None = None,
+        keys: list[str] | None = None,
+        columns: list[list[int]] | None = None,
+    ) -> None:
+        super().__init__(keys, columns)
+        self.effector, self.scale, self.units = effector, scale, units
+
+    def plan(self, space: spaces.Dict) -> Plan:
+        """Uses up the vectors, the goals and any graph."""
+        robot, features, axes = self.prepare(space)
+        self.require_indices(OBSERVATION, self.effector, robot)
+        if self.columns:
+            self.register_buffer("links", torch.tensor(complete_links(len(self.columns))), persistent=False)
+            limits = [len(self.columns), len(self.links)]
+        else:
+            limits = [(space[key].shape or ())[0] for key in (NODES, LINKS)]
+        used = {*self.keys, *GOAL_KEYS, COUNTS, *(key for key, leaf in space.items() if isinstance(leaf, Rows))}
+        graph = graph_spaces(limits[0], limits[1], features + 4 * axes, axes)
+        return used, {OBSERVATION: spaces.Box(-np.inf, np.inf, (robot,)), **graph}
+
+    def build(self, batch: Tensors) -> Tensors:
+        """The graphs, and the robot's columns."""
+        rows = self.rows(batch)
+        offsets = torch.cat([rows.positions - self.effector_of(rows), rows.goals - rows.positions], dim=2)
+        nodes = torch.cat([rows.features, offsets, torch.tanh(offsets / self.scale)], dim=2)
+        if self.columns:
+            edges = rows.positions[:, self.links[:, 0]] - rows.positions[:, self.links[:, 1]]
+            return {OBSERVATION: rows.robot} | packed(nodes, self.links, edges)
+        positions, (sources, targets) = batch[ACHIEVED_GOAL].float(), Structure.of(batch).edge_index
+        return {
+            OBSERVATION: rows.robot,
+            NODES: nodes[0] if nodes.shape[0] == 1 else nodes[rows.present],
+            EDGES: positions.index_select(0, sources) - positions.index_select(0, targets),
+            LINKS: batch[LINKS],
+            COUNTS: batch[COUNTS],
+        }

@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError, suggest
+from graphher_cli.importing import checked_arguments, constructor_arguments
 from graphher_cli.spaces.features import dict_space
 from graphher_cli.spaces.keys import report_clashes
 
@@ -57,6 +58,13 @@ class Piece(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], where: str) -> Self:
+        """A piece of plain arguments, which the constructor's annotations check. Errors name the config key `where`."""
+        piece = cls(**checked_arguments(constructor_arguments(cls), arguments, where))
+        piece.arguments.update(arguments)  # These are saved as JSON, so they must not be the converted values.
+        return piece
+
     def bind(self, env: gymnasium.Env) -> None:
         """Reads constants from the env, once, before training. Put them in `self.arguments` to save them."""
 
@@ -89,7 +97,7 @@ class Piece(torch.nn.Module):
 
     def get_state(self) -> dict[str, Any]:
         """Returns a copy of what the piece has learnt from data, which by default is its torch buffers."""
-        return {key: value.clone() for key, value in self.state_dict().items()}
+        return {key: value.to("cpu", copy=True) for key, value in self.state_dict().items()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Restores a state from `get_state`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from gymnasium import spaces
 
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
+from graphher_cli.runs.migrations import stamped, upgrade
 from graphher_cli.spaces.features import as_dict_space, dict_space
 from graphher_cli.spaces.graphs import row_shape
 
@@ -227,9 +229,46 @@ class Pipeline(Piece):
         for name in dict.fromkeys(name for state in states for name in state):
             self[name].merge_states([state[name] for state in states if name in state])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds a built-in piece as its class, arguments and state, so that its insides may change."""
+        pieces = {
+            piece.name: (type(piece), piece.arguments, piece.get_state()) if is_built_in(piece) else piece
+            for piece in self
+        }
+        ends = (self._spaces[0], self._spaces[-1]) if self._spaces else None
+        for_cnn = any(piece.for_cnn for piece in self.leaves())
+        return stamped({"name": self.name, "pieces": pieces, "spaces": ends, "for_cnn": for_cnn})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgrade("pipeline", state)
+        Pipeline.__init__(self)
+        self.name, learnt = state["name"], {}
+        for name, piece in state["pieces"].items():
+            if isinstance(piece, tuple):
+                piece_class, arguments, learnt[name] = piece
+                piece = piece_class.from_arguments(arguments, name)
+            self.append(piece, name)
+        if state["for_cnn"]:
+            self.prepare_for_cnn()
+        if state["spaces"]:
+            self.input_space(state["spaces"][1])
+            self.output_space(state["spaces"][0])
+            self.set_state(learnt)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Pipeline:
+        """Unlike a pickle, a copy keeps every attribute, and its tensors stay on their device."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
     def __repr__(self) -> str:
         lines = [f"{piece.name}: {piece!r}".replace("\n", "\n  ") for piece in self]
         return "Pipeline(" + "".join(f"\n  {line}" for line in lines) + ("\n)" if lines else ")")
+
+
+def is_built_in(piece: Piece) -> bool:
+    """Whether a piece is one of graphher's own, and no pipeline."""
+    return type(piece).__module__.startswith(f"{__package__}.") and not isinstance(piece, Pipeline)
 
 
 def _verify(piece: Piece, batch: Tensors, space: spaces.Dict) -> None:

@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.importing import checked_arguments, constructor_arguments, import_target
+from graphher_cli.importing import import_target
 from graphher_cli.pipelines.piece import Piece
 from graphher_cli.pipelines.pipeline import Pipeline
 
@@ -22,7 +22,7 @@ Spec = Mapping[str, Any]
 BUILT_IN = {
     "normalise": "normalise.Normalise",
     "normalise_by_kind": "kinds.NormaliseByKind",
-    "recentre": "recentre.Recentre",
+    "recentre": "observations.Recentre",
     "clip": "observations.Clip",
     "flatten": "observations.Flatten",
     "select": "observations.Select",
@@ -38,16 +38,16 @@ BUILT_IN = {
     "reward_scale": "learner.RewardScale",
     "mirror": "learner.Mirror",
     "shift": "learner.Shift",
-    "random_shift": "images.RandomShift",
+    "random_shift": "learner.RandomShift",
     "clip_action": "actions.ClipAction",
     "rescale_action": "actions.RescaleAction",
-    "entity_graph": "entity_graph.EntityGraph",
+    "entity_graph": "graphs.EntityGraph",
     "array_graph": "array_graph.ArrayGraph",
     "scene_columns": "scene_columns.SceneColumns",
     "first_object": "focus.FirstObject",
     "focus": "focus.Focus",
-    "object_graph": "object_graph.ObjectGraph",
-    "body_graph": "body_graph.BodyGraph",
+    "object_graph": "object_rows.ObjectGraph",
+    "body_graph": "graphs.BodyGraph",
 }
 _KIND_OF_TARGET = {f"{__package__}.{path}": kind for kind, path in BUILT_IN.items()}
 
@@ -106,15 +106,13 @@ def _piece(name: str, arguments: dict[str, Any], where: str, trust_code: bool) -
     if "pieces" in arguments:
         return _from_spec(arguments["pieces"], f"{where}.pieces", trust_code)
     if "_target_" in arguments:
-        piece_class: type = import_target(arguments.pop("_target_"), Piece, trust_code)
+        piece_class: Any = import_target(arguments.pop("_target_"), Piece, trust_code)
     else:
         kind = arguments.pop("piece", name)
         if kind not in BUILT_IN:
             raise UsageError(f"Unknown piece '{kind}' in {where}. {suggest(kind, BUILT_IN)} Your own need a _target_.")
         piece_class = built_in_class(kind)
-    piece: Piece = piece_class(**checked_arguments(constructor_arguments(piece_class), arguments, where))
-    piece.arguments.update(arguments)  # these are saved as JSON, so they must not be the converted values
-    return piece
+    return piece_class.from_arguments(arguments, where)
 
 
 def pipeline_spec(pipeline: Pipeline) -> dict[str, Any]:

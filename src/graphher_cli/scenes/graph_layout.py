@@ -1,11 +1,11 @@
 """A fixed graph whose features are picked out of a flat observation.
 
-The bundled envs apply a layout with NumPy and the pipeline pieces with torch, from the same constants.
+Its arithmetic serves the NumPy arrays of the bundled envs and the torch tensors of the pipeline pieces alike.
 """
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from itertools import permutations
 from typing import Any, Self
 
 import numpy as np
@@ -13,19 +13,31 @@ from gymnasium import spaces
 
 from graphher_cli.errors import UsageError, suggest
 
+MAX_FULLY_LINKED = 1_000  # nodes, which already have a million edges in each observation
+
+
+def complete_links(count: int) -> np.ndarray:
+    """The (edges, 2) links from each of `count` nodes to every other."""
+    if count > MAX_FULLY_LINKED:
+        raise UsageError(
+            f"A graph that links all of {count:,} nodes is too large; the limit is {MAX_FULLY_LINKED:,}. "
+            "Use fewer objects, or let the env give a graph with links of its own."
+        )
+    return np.argwhere(~np.eye(count, dtype=bool))
+
 
 @dataclass
 class GraphLayout:
     """Each feature is `observation[index] * scale + shift`; a scale of 0 makes it a constant.
 
     An edge's features are its row of `edge_shift`. If `relative` is n, the first n node columns are a position,
-    and the source's position less the target's is added to the edge's first n features.
+    and an edge's features are instead its source's position less its target's.
     """
 
     node_index: np.ndarray  # (nodes, node width), as are the next two
     node_scale: np.ndarray
     node_shift: np.ndarray
-    links: np.ndarray  # (edges, 2): source, target
+    links: Any  # (edges, 2): source, target
     edge_shift: np.ndarray  # (edges, edge width)
     root_index: np.ndarray = field(default_factory=lambda: np.zeros(0))  # graph-level features
     root_scale: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -58,18 +70,28 @@ class GraphLayout:
         node_space, edge_space = (spaces.Box(-np.inf, np.inf, (width,)) for width in widths)
         return spaces.Graph(node_space, edge_space)
 
-    def graph(self, observation: np.ndarray) -> spaces.GraphInstance:
-        """Builds the graph of one flat observation."""
-        nodes = observation.astype(np.float32)[self.node_index] * self.node_scale + self.node_shift
-        edges = self.edge_shift.copy()
-        if self.relative:
-            ends = nodes[self.links, : self.relative]
-            edges[:, : self.relative] += ends[:, 0] - ends[:, 1]
-        return spaces.GraphInstance(nodes, edges, self.links.copy())
+    def converted(self, convert: Callable[[np.ndarray], Any]) -> Self:
+        """A copy whose arrays have gone through `convert`, such as `torch.as_tensor`."""
+        twin = copy.copy(self)
+        vars(twin).update({name: convert(array) for name, array in vars(self).items() if name != "relative"})
+        return twin
 
-    def root(self, observation: np.ndarray) -> np.ndarray:
-        """Picks the graph-level features out of one flat observation."""
-        return observation.astype(np.float32)[self.root_index] * self.root_scale + self.root_shift
+    def features(self, observations: Any) -> tuple[Any, Any]:
+        """The node and edge features of float32 observations. Edges that never change get no leading axes."""
+        nodes = observations[..., self.node_index] * self.node_scale + self.node_shift
+        if not self.relative:
+            return nodes, self.edge_shift
+        positions = nodes[..., : self.relative]
+        return nodes, positions[..., self.links[:, 0], :] - positions[..., self.links[:, 1], :]
+
+    def root(self, observations: Any) -> Any:
+        """The graph-level features of float32 observations."""
+        return observations[..., self.root_index] * self.root_scale + self.root_shift
+
+    def graph(self, observation: np.ndarray) -> spaces.GraphInstance:
+        """The graph of one flat observation, as an env gives it."""
+        nodes, edges = self.features(observation.astype(np.float32))
+        return spaces.GraphInstance(nodes, edges.copy(), self.links.copy())
 
 
 def _indices(name: str, entity: Mapping[str, Any], key: str, size: int) -> list[int]:
@@ -107,7 +129,7 @@ def entity_layout(entities: Mapping[str, Mapping[str, Any]], size: int) -> Graph
         if widths.setdefault(kind, len(features)) != len(features):
             raise UsageError(f"Entities of type '{kind}' differ in their features. Give '{name}' another type.")
 
-    dimensions = len(position)
+    dimensions, links = len(position), complete_links(len(rows))
     kinds = list(widths)
     starts = dimensions + np.cumsum([0, *widths.values()])
     index, scale, shift = np.zeros((3, len(rows), starts[-1] + len(kinds)))
@@ -116,5 +138,4 @@ def entity_layout(entities: Mapping[str, Mapping[str, Any]], size: int) -> Graph
         columns = [*range(dimensions), *range(starts[number], starts[number + 1])]
         index[node, columns] = position + features
         scale[node, columns] = shift[node, starts[-1] + number] = 1
-    links = np.array(list(permutations(range(len(rows)), 2))).reshape(-1, 2)
     return GraphLayout(index, scale, shift, links, np.zeros((len(links), dimensions)), relative=dimensions)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from graphher_cli.spaces.graphs import Rows, row_shape
+from graphher_cli.spaces.graphs import Rows, require_modest_leaf, row_shape
 from graphher_cli.spaces.keys import OBSERVATION
 
 
@@ -44,4 +44,5 @@ def float_leaf(like: spaces.Space, shape: tuple[int, ...]) -> spaces.Box:
     """Makes a space of unbounded floats with rows of `shape`: per node, edge or observation, as `like` is."""
     if isinstance(like, Rows):
         return type(like).of(like.shape[0], shape)
+    require_modest_leaf(shape, "Make the observation smaller.")
     return spaces.Box(-np.inf, np.inf, shape, np.float32)

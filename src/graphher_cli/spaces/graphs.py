@@ -8,6 +8,7 @@ a batch holds the real rows of all its graphs end to end, and `COUNTS` says wher
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,6 +24,14 @@ if TYPE_CHECKING:
     from torch_geometric.data import Batch as PygBatch
 
 HOST = (torch.device("cpu"), "cpu")
+SIGNED = {np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}  # Torch has few operations on these two.
+MAX_VALUES = 50_000_000  # in one array of one observation, whose space alone then takes half a gigabyte
+
+
+def require_modest_leaf(shape: tuple[int, ...], fix: str) -> None:
+    """Refuses a leaf of absurd size before its space is made, since a Box holds its bounds as whole arrays."""
+    if math.prod(shape) > MAX_VALUES:
+        raise UsageError(f"An observation would hold an array of shape {shape}, over {MAX_VALUES:,} values. {fix}")
 
 
 class Rows(spaces.Box):
@@ -33,6 +42,7 @@ class Rows(spaces.Box):
     @classmethod
     def of(cls, limit: int, row_shape: tuple[int, ...], dtype: Any = np.float32) -> Rows:
         """Makes a space of up to `limit` unbounded rows of the given shape."""
+        require_modest_leaf((limit, *row_shape), "Use smaller graphs, or lower env.max_nodes and env.max_edges.")
         return cls(*widest_bounds(dtype), (max(limit, 1), *row_shape), dtype)
 
 
@@ -53,11 +63,11 @@ class NodeChoice(spaces.Discrete):
 
 
 class ActionMask(spaces.Box):
-    """A value for each choice of a Discrete action, which is nonzero if the choice is allowed."""
+    """A value for each choice of a Discrete or MultiDiscrete action, which is nonzero if the choice is allowed."""
 
 
 def has_action_mask(space: spaces.Space) -> bool:
-    """Whether an encoded observation space holds the mask of a Discrete action that is not the choice of a node."""
+    """Whether an encoded observation space holds the mask of an action that is not the choice of a node."""
     return isinstance(space, spaces.Dict) and isinstance(space.spaces.get(MASK), ActionMask)
 
 
@@ -164,8 +174,8 @@ def _empty_pyg_batch() -> PygBatch:
 
 
 def to_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> torch.Tensor:
-    """Converts an array. Floats become float32, and integers keep their type so that indices stay exact."""
-    dtype = np.float32 if array.dtype.kind == "f" else array.dtype
+    """Converts an array. Floats become float32, and integers stay exact, as indices must."""
+    dtype = np.float32 if array.dtype.kind == "f" else SIGNED.get(array.dtype, array.dtype)
     if array.ndim == 2 and array.size > 1024 and array.strides[1] == array.itemsize != array.strides[0]:
         # The rows of a record's field lie apart. NumPy copies each as one opaque item in a third of the time.
         rows = array.view((np.void, array.shape[1] * array.itemsize))

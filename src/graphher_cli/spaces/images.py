@@ -9,7 +9,7 @@ from gymnasium import spaces
 from graphher_cli.spaces.graphs import Rows
 
 MIN_SIDE = 5  # A smaller array of bytes is taken for a table.
-MIN_GREY_SIDE = 16  # The same, where there is no axis of channels to suggest a picture.
+MIN_GREY_SIDE = 16  # The same, where no axis of channels or no type of bytes suggests a picture.
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
@@ -31,14 +31,20 @@ def is_image(leaf: spaces.Space) -> bool:
     """Whether a leaf holds pixels: bytes from 0 to 255, grey or with channels, and perhaps a stack of frames."""
     if not isinstance(leaf, spaces.Box) or isinstance(leaf, Rows) or leaf.dtype != np.uint8:
         return False
-    if not 2 <= len(leaf.shape) <= 4 or leaf.low.any() or leaf.high.min() != 255:
+    if not 2 <= len(leaf.shape) <= 4 or not leaf.low.size or leaf.low.any() or leaf.high.min() != 255:
         return False
     return min(conv_shape(leaf)[1:]) >= (MIN_GREY_SIDE if len(leaf.shape) == 2 else MIN_SIDE)
 
 
 def is_grid(leaf: spaces.Space) -> bool:
     """Whether a CNN reads a leaf by convolutions: an image, or any other Box of three or four axes."""
-    return is_image(leaf) or (isinstance(leaf, spaces.Box) and not isinstance(leaf, Rows) and len(leaf.shape) in (3, 4))
+    is_box = isinstance(leaf, spaces.Box) and not isinstance(leaf, Rows)
+    return is_image(leaf) or (is_box and len(leaf.shape or ()) in (3, 4) and all(leaf.shape or ()))
+
+
+def is_picture(leaf: spaces.Space) -> bool:
+    """Whether a leaf calls for a CNN: an image, or a grid of any type that is too large to be a table or a board."""
+    return is_image(leaf) or (is_grid(leaf) and min(conv_shape(leaf)[1:]) >= MIN_GREY_SIDE)
 
 
 def channels_first(leaf: spaces.Space, batch: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from gymnasium_robotics.utils import rotations
 
 from graphher_cli.envs.tasks.graph_parts import node_range
 from graphher_cli.errors import UsageError
+from graphher_cli.scenes.graph_layout import complete_links
 
 MAX_CUBES = 8
 CUBE = 0.05  # the length of an edge
@@ -117,7 +118,7 @@ class FetchCubesEnv(MujocoFetchEnv, EzPickle):
         fingers = self.data.qpos[self._fingers], self.data.qvel[self._fingers] * self.dt
         positions, quaternions = np.split(self._poses[: self.count].copy(), [3], axis=1)
         nodes = np.hstack([positions, _angles(quaternions), self._velocities[: self.count] * self.dt])
-        links = np.argwhere(~np.eye(self.count, dtype=bool))
+        links = complete_links(self.count)
         edges = (positions[links[:, 0]] - positions[links[:, 1]], links) if len(links) else (None, None)
         return {
             "observation": np.concatenate([self.data.site("robot0:grip").xpos, velocity, *fingers]),

@@ -19,6 +19,7 @@ except ModuleNotFoundError as error:
     # Its OR-Tools is not used here, and would need an older protobuf than TensorBoard and ONNX do.
     raise UsageError("This env needs job-shop-lib. Install it with: pip install --no-deps job-shop-lib") from error
 
+MAX_OPERATIONS = 20_000  # ten times the largest benchmark instance
 LONGEST = 99  # Random durations are uniform from 1 to this, as Taillard's are.
 LOOKAHEAD = 3  # A job has an edge to the machine of each of its next few operations.
 JOB_FEATURES, MACHINE_FEATURES, EDGE_FEATURES = 7, 5, LOOKAHEAD + 2
@@ -43,6 +44,8 @@ class JobShopEnv(gymnasium.Env):
     ) -> None:
         self._job_range = node_range(n_jobs, 1_000, "n_jobs")
         self._machine_range = node_range(n_machines, 1_000, "n_machines")
+        if self._job_range[1] * self._machine_range[1] > MAX_OPERATIONS:
+            raise UsageError(f"n_jobs × n_machines is above the limit of {MAX_OPERATIONS:,} operations. Lower them.")
         for name in instances:
             if name not in load_benchmark_json():
                 raise UsageError(f"job-shop-lib has no instance '{name}'. {suggest(name, load_benchmark_json())}")

@@ -69,7 +69,7 @@ class WalkersEnv(DrawnEnv):
         return self._observe(observation), float(reward), bool(terminated), truncated, info
 
     def _observe(self, observation: np.ndarray) -> dict[str, Any]:
-        return {"graph": self._layout.graph(observation), "root": self._layout.root(observation)}
+        return {"graph": self._layout.graph(observation), "root": self._layout.root(observation.astype(np.float32))}
 
     def draw(self) -> Canvas:
         """A side view that follows the body, with its graph's nodes on the joints."""
