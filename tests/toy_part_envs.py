@@ -193,3 +193,40 @@ class Encoder(BaseFeaturesExtractor):
 
 def halving(remaining, start):
     return start * (1 + remaining) / 2
+
+
+class Pictures(Toy):
+    """The action must name one of four states, which `kind` hides in pictures of awkward scales or sizes."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, kind):
+        self.kind = kind
+        self.state, self.np_random = 0, np.random.default_rng(0)
+        bounds = {np.uint8: 255, np.uint16: 65535, np.float32: np.inf}
+        self.observation_space = spaces.Dict(
+            {key: spaces.Box(0, bounds[v.dtype.type], v.shape, v.dtype) for key, v in self.observe().items()}
+        )
+
+    def draw(self):
+        self.state = int(self.np_random.integers(4))
+
+    def observe(self):
+        noise, bar = self.np_random.random((12, 12, 1), np.float32), np.zeros((12, 12, 1), np.float32)
+        bar[:, 3 * self.state : 3 * self.state + 3] = 1
+        if self.kind == "camera beside millimetres":
+            return {"rgb": np.uint8(255 * bar), "depth": 1000 + 1000 * noise}
+        if self.kind == "uint16 beside a camera":
+            return {"rgb": np.uint8(255 * noise), "depth": np.uint16(900 + 40 * bar)}
+        if self.kind == "channels of two scales":
+            return {"rgbd": np.concatenate([0.01 * bar, 255 * noise], axis=2)}
+        if self.kind == "brightness":
+            return {"rgb": np.full((12, 12, 1), 50 + 50 * self.state, np.uint8)}
+        picture = np.zeros((35, 33, 1), np.uint8)
+        picture[32:], picture[:, 32] = 255 * (self.state % 2), 255 * (self.state // 2)
+        return {"last rows and column": picture}
+
+    def act(self, action):
+        right = action == self.state
+        self.draw()
+        return float(right)
