@@ -97,8 +97,72 @@ class Tanks(gym.Env):
         return self.observe(), float(rewards.mean()), False, False, {"is_success": not rewards.any()}
 
 
+class Shop(gym.Env):
+    """A PyG `HeteroData` of jobs and tools. The action names the job that needs the sharp tool."""
+
+    observation_space = spaces.Graph(spaces.Box(0, 1, (1,)), None)
+    action_space = spaces.Discrete(2)
+
+    def observe(self):
+        from torch_geometric.data import HeteroData
+
+        self.sharp = int(self.np_random.integers(2))
+        graph = HeteroData()
+        graph["tool"].x = torch.tensor([[0.0], [1.0]])
+        graph["job"].x = torch.eye(2)
+        graph["tool", "serves", "job"].edge_index = torch.tensor([[0, 1], [1 - self.sharp, self.sharp]])
+        graph["job", "follows", "job"].edge_index = torch.tensor([[0], [1]])
+        graph["job", "follows", "job"].edge_attr = torch.tensor([[7.0, 8.0]])
+        return graph
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = float(action == self.sharp)
+        return self.observe(), reward, False, False, {}
+
+
+class Queue(gym.Env):
+    """A queue of at most `most` jobs, which is often empty. `action` is as for `Whispers`."""
+
+    def __init__(self, action="values", most=2, goals=False):
+        self.kind, self.most, self.goals = action, most, goals
+        job = spaces.Box(0, 1, (1,))
+        keys = ("achieved_goal", "desired_goal") if goals else ("sizes",)
+        leaves = dict.fromkeys(keys, spaces.Sequence(job, stack=True))
+        if action == "node":
+            leaves["action_mask"] = spaces.Sequence(spaces.Discrete(2), stack=True)
+        self.observation_space = spaces.Dict(graph=spaces.Graph(job, job), **leaves)
+        self.action_space = Whispers(action).action_space
+
+    def observe(self):
+        self.jobs = self.np_random.random((self.np_random.integers(self.most + 1), 1), np.float32)
+        n = len(self.jobs)
+        values = {"sizes": self.jobs, "achieved_goal": self.jobs, "desired_goal": np.ones_like(self.jobs)}
+        values |= {"action_mask": np.ones(n, int), "graph": spaces.GraphInstance(self.jobs, self.jobs, ring(n))}
+        return {key: values[key] for key in self.observation_space}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (np.abs(achieved - desired)[..., 0] > 0.5)
+
+    def step(self, action):
+        if self.kind in ("signs", "values"):
+            assert len(action) == len(self.jobs)
+        assert self.kind != "node" or action < max(len(self.jobs), 1)
+        observation = self.observe()
+        return observation, float(self.compute_reward(self.jobs, 1, {}).sum()), False, False, {}
+
+
 gym.register("Whispers-v0", Whispers, max_episode_steps=4)
 gym.register("Tanks-v0", Tanks, max_episode_steps=15)
+gym.register("Shop-v0", Shop, max_episode_steps=4)
+gym.register("Queue-v0", Queue, max_episode_steps=5)
 
 
 def adapted(name, max_nodes=8, **kwargs):

@@ -160,7 +160,7 @@ def test_the_env_gets_the_action_that_the_policy_chose_also_from_a_saved_model(s
 def test_each_node_gets_the_action_that_the_policy_chose_for_it(row, stack, count):
     row.seed(0)
     space = spaces.Sequence(row, stack=stack)
-    env = Scripted(GRAPH, [spaces.GraphInstance(np.zeros((count, 2)), None, None)] * 2, space)
+    env = Scripted(GRAPH, [spaces.GraphInstance(np.zeros((count, 2)), None, None)] * 3, space)
     adapted = AdaptedEnv(env, max_nodes=4, max_edges=1)
     meant = [row.sample() for _ in range(4)]
     adapted.reset()
@@ -306,7 +306,7 @@ def test_only_ranges_that_a_standard_normal_misses_are_rescaled(bounds, pipeline
 
 def test_a_mask_of_several_choices_for_each_node_is_never_taken_for_a_mask_of_nodes():
     space = spaces.Dict(graph=GRAPH, action_mask=spaces.Sequence(spaces.MultiBinary(3), stack=True))
-    with pytest.warns(UserWarning, match="'action_mask' is ignored"):
+    with pytest.raises(UsageError, match="can obey"):
         EnvInterface(space, spaces.Sequence(spaces.Discrete(3)))
     with pytest.raises(UsageError, match="one value for each node"):
         EnvInterface(space, spaces.Discrete(3), "node")

@@ -1,5 +1,6 @@
 """The wrapper that lets stock SB3 loops and vector envs carry any observation."""
 
+import copy
 from typing import Any
 
 import gymnasium
@@ -10,55 +11,69 @@ from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import with_observed_mask
 from graphher_cli.errors import GraphTooLarge
 from graphher_cli.pipelines import Call
-from graphher_cli.spaces.codec import Arrays, ObservationCodec, contains_graph
+from graphher_cli.spaces.codec import Arrays, ObservationCodec, contains_graph, with_kinds
 from graphher_cli.spaces.graphs import Rows
+from graphher_cli.spaces.hetero import is_hetero
 from graphher_cli.spaces.keys import COUNTS
 
-PROBE_STARTS = 20  # resets that are sampled when nothing states the padding limits
+PROBE_STARTS = 20  # resets that are sampled for what the env does not state: padding limits, or a graph's kinds
 PROBE_MARGIN = 4  # how many times the largest sampled graph the limits allow
 
 
-def padding_limits(env: gymnasium.Env, max_nodes: int | None = None, max_edges: int | None = None) -> tuple[int, int]:
-    """Returns the numbers of nodes and edges that graphs are padded to.
+def interface_for(
+    env: gymnasium.Env, max_nodes: int | None = None, max_edges: int | None = None, **options: Any
+) -> EnvInterface:
+    """The interface of `env`, with the other `options` of `EnvInterface`. A graph env is reset, but takes no step.
 
-    A limit that is not given is the env's attribute of that name, or else lies well above the env's first graphs.
+    A padding limit that is not given is the env's attribute of that name, or else lies well above its first graphs.
     """
-    if not contains_graph(env.observation_space):
-        return 1, 1
+    space = env.observation_space
+    if not contains_graph(space):
+        return EnvInterface(space, env.action_space, env=env, **options)
     nodes, edges = (
         given or (env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None)
         for name, given in (("max_nodes", max_nodes), ("max_edges", max_edges))
     )
-    if nodes is None or edges is None:
-        codec = ObservationCodec(env.observation_space)
-        # The generator is put back afterwards, or envs that are never seeded would all repeat each other.
-        rng = env.np_random
-        counts = [codec.encode(env.reset(seed=seed)[0])[COUNTS] for seed in range(PROBE_STARTS)]
-        env.np_random = rng
-        most_nodes, most_edges = np.max(counts, axis=0)
+    starts = _starts(env, 1)
+    if nodes is None or edges is None or is_hetero(ObservationCodec(space).graph_of(starts[0])):
+        starts = _starts(env, PROBE_STARTS)
+        space = with_kinds(space, starts)
+        codec = ObservationCodec(space, node_mask=options.get("action") == "node")
+        most_nodes, most_edges = np.max([codec.encode(start)[COUNTS] for start in starts], axis=0)
         nodes = nodes or max(PROBE_MARGIN * most_nodes, 32)
         edges = edges or max(2 * PROBE_MARGIN * most_edges, 8 * nodes)
-    return int(nodes), int(edges)
+    return EnvInterface(space, env.action_space, max_nodes=int(nodes), max_edges=int(edges), env=env, **options)
+
+
+def _starts(env: gymnasium.Env, count: int) -> list[Any]:
+    """Copies of the first observations of seeded episodes."""
+    rng = env.np_random  # It is put back, or envs that are never seeded would all repeat each other.
+    starts = [copy.deepcopy(env.reset(seed=seed)[0]) for seed in range(count)]
+    env.np_random = rng
+    return starts
+
+
+def padding_limits(env: gymnasium.Env, max_nodes: int | None = None, max_edges: int | None = None) -> Any:
+    """Former name."""
+    if not contains_graph(env.observation_space):
+        return 1, 1
+    space = interface_for(env, max_nodes, max_edges, mask_actions=False).codec.space
+    return space["graph.nodes"].shape[0], space["graph.links"].shape[0]  # type: ignore[index]
 
 
 class AdaptedEnv(gymnasium.Wrapper):
     """Gives a one-level Dict of fixed-size arrays: nested leaves get dotted keys, and graphs are padded.
 
-    Takes a ready `interface`, or the keyword arguments of `EnvInterface`.
+    Takes a ready `interface`, or the keyword arguments of `interface_for`.
     """
 
     def __init__(self, env: gymnasium.Env, interface: EnvInterface | None = None, **options: Any) -> None:
         if options.get("mask_actions"):
             env = with_observed_mask(env)
         super().__init__(env)
-        if interface is None:
-            nodes, edges = padding_limits(env, options.pop("max_nodes", None), options.pop("max_edges", None))
-            interface = EnvInterface(
-                env.observation_space, env.action_space, max_nodes=nodes, max_edges=edges, env=env, **options
-            )
-        self.interface = interface
-        self.observation_space = interface.observation_space
-        self.action_space = interface.action_space
+        self.interface = interface or interface_for(env, **options)
+        self.observation_space = self.interface.observation_space
+        self.action_space = self.interface.action_space
         self._history: dict[str, torch.Tensor] = {}
         self._n_nodes = 0
 

@@ -1,7 +1,5 @@
 """The one place that turns an env's observations into ours, and a policy's actions into the env's."""
 
-import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -14,10 +12,11 @@ from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call, Pipeline, build_pipeline, pipeline_spec
 from graphher_cli.pipelines.actions import RescaleAction
 from graphher_cli.pipelines.array_graph import ArrayGraph
-from graphher_cli.pipelines.recentre import Recentre
+from graphher_cli.pipelines.observations import Recentre
 from graphher_cli.pipelines.spec import Spec
+from graphher_cli.runs.migrations import stamped, upgrade
 from graphher_cli.spaces.casting import env_action
-from graphher_cli.spaces.codec import LEAF_TYPES, Arrays, ObservationCodec
+from graphher_cli.spaces.codec import LEAF_TYPES, Arrays, ObservationCodec, walk
 from graphher_cli.spaces.graphs import (
     ActionMask,
     NodeChoice,
@@ -29,7 +28,8 @@ from graphher_cli.spaces.graphs import (
     row_shape,
     to_tensor,
 )
-from graphher_cli.spaces.keys import ACTION, MASK, NODES
+from graphher_cli.spaces.hetero import HeteroGraph
+from graphher_cli.spaces.keys import ACTION, EDGES, LINKS, MASK, NODES
 from graphher_cli.spaces.serialise import space_from_json, space_to_json
 
 NO_BOUND = 1e9  # an action bound this large stands for "unbounded", as the largest int32 or float32 does
@@ -63,23 +63,30 @@ def _policy_space(space: spaces.Space) -> spaces.Space:
     return space
 
 
-def _has_choice_per_node(builder: ArrayGraph, observations: spaces.Space, actions: spaces.Space) -> bool:
-    nodes = ObservationCodec(observations).space.spaces.get(builder.nodes[0])
-    return isinstance(actions, spaces.Discrete) and nodes is not None and (nodes.shape or ())[:1] == (actions.n,)
+def _usual_action(observations: spaces.Space, actions: spaces.Space, builder: ArrayGraph | None) -> str:
+    """What `action="auto"` stands for."""
+    if not isinstance(actions, spaces.Discrete):
+        return "per_node" if isinstance(actions, spaces.Sequence) else "graph"
+    leaves = ObservationCodec(observations).space.spaces
+    if builder is None:
+        return "node" if isinstance(leaves.get(MASK), NodeRows) else "graph"
+    nodes = leaves.get(builder.nodes[0])
+    return "node" if nodes is not None and (nodes.shape or ())[:1] == (actions.n,) else "graph"
 
 
 class EnvInterface:
     """Holds the env and action pipelines. Training, `load` and export all go through one of these.
 
     `action` is "graph" (one action for the whole observation), "per_node", "node" (the choice of one
-    node) or "auto". That is per_node for a Sequence action space, node for a Discrete one with a choice for each
-    node of an `array_graph` piece, and graph otherwise.
+    node) or "auto". That is per_node for a Sequence action space, node for a Discrete one whose mask is a Sequence or
+    that has a choice for each node of an `array_graph` piece, and graph otherwise.
 
     With `rescale_wide_actions`, a range that `needs_rescaling` gets a `rescale_action` piece in front of the
     action pipeline, unless `action_pipeline` names that piece, if only as null.
 
-    With `mask_actions`, the observation's `action_mask` limits a Discrete action, and is no feature. With `for_cnn`,
-    the env pipeline keeps pictures as pictures.
+    With `mask_actions`, the observation's `action_mask` limits a Discrete or MultiDiscrete action, and is no feature.
+    A mask for each node serves the choice of a node. With any other action it is refused, unless `mask_actions` is
+    False. With `for_cnn`, the env pipeline keeps pictures as pictures.
     """
 
     def __init__(
@@ -93,33 +100,28 @@ class EnvInterface:
         action_pipeline: Spec | Pipeline | None = None,
         env: gymnasium.Env | None = None,
         rescale_wide_actions: bool = False,
-        mask_actions: bool = False,
+        mask_actions: bool | None = None,
         for_cnn: bool = False,
     ) -> None:
         self.env_observation_space = observation_space
         self.env_action_space = action_space
-        if was_auto := action == "auto":
-            action = "per_node" if isinstance(action_space, spaces.Sequence) else "graph"
         self.env_pipeline = build_pipeline(env_pipeline, "env")
         self.for_cnn = for_cnn
         if for_cnn:
             self.env_pipeline.prepare_for_cnn()
         builder = next((piece for piece in self.env_pipeline.leaves() if isinstance(piece, ArrayGraph)), None)
-        if was_auto and builder is not None and _has_choice_per_node(builder, observation_space, action_space):
-            action = "node"
-        self.action = action
+        self.action = action = _usual_action(observation_space, action_space, builder) if action == "auto" else action
         self.codec = ObservationCodec(observation_space, max_nodes, max_edges, action == "node" and builder is None)
         if builder is not None:
             builder.chooses_node = action == "node"
             self.codec.free_keys = builder.keys
-        if mask_actions and action == "graph":
-            self.codec.space[MASK] = self._mask_space()
-        if action != "node" and isinstance(self.codec.space.spaces.get(MASK), Rows):
-            warnings.warn(
-                f"The observation's '{MASK}' is ignored, since it only serves policy.action=node. To make it a "
-                "feature of each node, give it another name.",
-                stacklevel=2,
+        if action != "node" and mask_actions is not False and isinstance(self.codec.space.spaces.get(MASK), Rows):
+            raise UsageError(
+                f"The observation's '{MASK}' has a value for each node, which only policy.action=node can obey. Use "
+                "that, give the mask another name to make it a feature, or set env.mask_actions=false to ignore it."
             )
+        if mask_actions and action != "node":
+            self.codec.space[MASK] = self._mask_space()
         self.action_pipeline = build_pipeline(action_pipeline, "action")
         if env is not None:
             self.env_pipeline.bind(env)
@@ -141,21 +143,18 @@ class EnvInterface:
 
     def without_env_pipeline(self) -> Self:
         """A copy that shows the env's own observations."""
-        bare = copy.copy(self)
+        bare = object.__new__(type(self))
+        vars(bare).update(vars(self))
         bare.env_pipeline, bare.observation_space = build_pipeline(None, "env"), self.codec.space
         return bare
 
     def _mask_space(self) -> ActionMask:
         mask: Any = self.codec.space.spaces.get(MASK)
         actions = self.env_action_space
-        if (
-            mask is None
-            or isinstance(mask, Rows)
-            or not isinstance(actions, spaces.Discrete)
-            or mask.shape != (actions.n,)
-        ):
+        has_choices = isinstance(actions, spaces.Discrete | spaces.MultiDiscrete)
+        if mask is None or not has_choices or mask.shape != (spaces.flatdim(actions),):
             raise UsageError(
-                f"The observation's '{MASK}' needs one value for each action of {actions}, but is {mask}. Make the two "
+                f"The observation's '{MASK}' needs one value for each choice of {actions}, but is {mask}. Make the two "
                 "agree, or set env.mask_actions=false to read it as a feature."
             )
         return ActionMask(0, 1, mask.shape, mask.dtype)
@@ -163,7 +162,11 @@ class EnvInterface:
     def require_fit(self, env: gymnasium.Env, fix: str) -> None:
         """Raises a `UsageError` that ends with `fix`, unless a policy of this interface can act in `env`."""
         found = ObservationCodec(env.observation_space, node_mask=self.node_mask).space
+        # No space tells the widths of a HeteroData, so the codec checks those in each observation.
+        has_kinds = any(isinstance(leaf, HeteroGraph) for _, leaf in walk(self.codec.source))
         for key, leaf in self.codec.space.items():
+            if has_kinds and key in (NODES, EDGES):
+                continue
             if key not in found.spaces or (
                 row_shape(found[key]) != row_shape(leaf) and key not in self.codec.free_keys
             ):
@@ -181,7 +184,7 @@ class EnvInterface:
     @property
     def node_mask(self) -> bool:
         """Whether the codec reads a mask of fixed size as a value for each node."""
-        return self.action == "node" and not self.codec.free_keys
+        return self.codec.node_mask
 
     @property
     def recentred_keys(self) -> set[str]:
@@ -196,6 +199,9 @@ class EnvInterface:
     def _padded_action_space(self) -> spaces.Space:
         """Returns the env's action space as policies see it: counted from 0, and padded if it is per node."""
         space = self.env_action_space
+        row = space.feature_space if isinstance(space, spaces.Sequence) else space
+        if 0 in (row.shape or ()):
+            raise UsageError(f"The action space {space} holds no values. Give it at least one.")
         if self.action == "graph":
             if not isinstance(space, LEAF_TYPES):
                 fix = "Set policy.action=per_node." if isinstance(space, spaces.Sequence) else "Use Box or Discrete."
@@ -208,7 +214,6 @@ class EnvInterface:
             if not isinstance(space, spaces.Discrete):
                 raise UsageError(f"policy.action=node needs a Discrete action space, not {space}.")
             return NodeChoice(limit)
-        row = space.feature_space if isinstance(space, spaces.Sequence) else space
         if isinstance(row, spaces.Discrete) and not self._flat_rows:
             return NodeRows(0, int(row.n) - 1, (limit,), np.int64)
         if not isinstance(row, spaces.Box) or (self._flat_rows and row.low.size % limit):
@@ -264,6 +269,27 @@ class EnvInterface:
             return int(action.item()) + int(space.start)
         return env_action(space, action)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the constructor's arguments."""
+        nodes, edges = (
+            (self.codec.space[key].shape or ())[0] if has_graph(self.codec.space) else 1 for key in (NODES, LINKS)
+        )
+        arguments = {
+            "observation_space": self.env_observation_space,
+            "action_space": self.env_action_space,
+            "action": self.action,
+            "max_nodes": nodes,
+            "max_edges": edges,
+            "env_pipeline": self.env_pipeline,
+            "action_pipeline": self.action_pipeline,
+            "mask_actions": has_action_mask(self.codec.space),
+            "for_cnn": self.for_cnn,
+        }
+        return stamped(arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        EnvInterface.__init__(self, **upgrade("interface", state))
+
     def to_json(self) -> dict[str, Any]:
         """Describes the interface as plain data. The padding limits are left out, since no weight depends on them."""
         return {
@@ -285,6 +311,6 @@ class EnvInterface:
             data["action"],
             env_pipeline=build_pipeline(data["env_pipeline"], "env", trust_code),
             action_pipeline=build_pipeline(data["action_pipeline"], "action", trust_code),
-            mask_actions=data.get("mask_actions", False),
-            for_cnn=data.get("for_cnn", False),
+            mask_actions=data["mask_actions"],
+            for_cnn=data["for_cnn"],
         )

@@ -1,5 +1,7 @@
 """A stored run's policy as an ONNX file, which is written only once it agrees with `predict`."""
 
+import contextlib
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,24 +9,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import torch
+from gymnasium import spaces
 
 from graphher_cli.agent.agent import Agent
 from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.threads import torch_threads
+from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.errors import UsageError
 from graphher_cli.export.convert import convert, session
 from graphher_cli.export.policy import OnnxPolicy
-from graphher_cli.export.trials import made_up, played
 from graphher_cli.pipelines import Call, Piece
+from graphher_cli.pipelines.object_rows import ObjectsPiece
 from graphher_cli.pipelines.piece import Tensors
-from graphher_cli.runs.output import output_file
-from graphher_cli.spaces.graphs import Batch
-from graphher_cli.spaces.keys import ACTION, NODES
+from graphher_cli.pipelines.pipeline import is_built_in
+from graphher_cli.runs.files import output_file
+from graphher_cli.spaces.codec import ObservationCodec
+from graphher_cli.spaces.graphs import Batch, NodeRows, has_action_mask
+from graphher_cli.spaces.images import is_image
+from graphher_cli.spaces.keys import ACTION, MASK, NODES
 from graphher_cli.training.console import warn
 
 TOLERANCE = 1e-4  # Rounding differs by about 1e-6. For actions above 1, this is relative to the largest.
 TIE_SHARE = 0.01  # This share of discrete choices may differ, because rounding can tip a tie between two scores.
 TRACED_GRAPH = (7, 13)  # Its nodes and edges. The tracer would take sizes of 0 and 1 for constants.
+EPISODES, STEPS = 4, 25  # of the policy's own play, in the check
 SMALL_GRAPHS = ((1, 0), (2, 1), (5, 0), (12, 40))  # the nodes and edges of the random graphs in the check
 LARGE_GRAPH = 200  # the least number of nodes in the check's largest graph
 
@@ -49,11 +57,57 @@ class Export(NamedTuple):
                 shape = ", ".join(axis.dim_param or str(axis.dim_value) for axis in kind.shape.dim)
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
                 lines.append(f"{role:<8}{value.name:<24} {dtype!s:<9}({shape})")
-        graphs = "" if self.largest_graph is None else f", with graphs of 1 to {self.largest_graph} nodes"
+        graphs = "" if self.largest_graph is None else f", with graphs of up to {self.largest_graph} nodes"
         found = f"the largest difference is {self.difference:.1e}"
         if dtype != np.float32:
             found = f"{1 - self.difference:.1%} of the choices are the same"
         return "\n".join([*lines, f"Compared with predict on {self.observations} observations{graphs}: {found}."])
+
+
+def played(saved: SavedRun) -> list[Any]:
+    """Observations from the policy's own episodes. Random ones alone would mostly be clipped by the normaliser."""
+    seen = []
+    with contextlib.closing(saved.build_env()) as env:
+        for episode in range(EPISODES):
+            observation, _ = env.reset(seed=episode_seed(saved.settings.evaluation_seed, EVALUATION, 0, episode))
+            for _ in range(STEPS):
+                seen.append(copy.deepcopy(observation))
+                action, _ = saved.agent.predict(observation, deterministic=True)
+                observation, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    break
+    return seen
+
+
+def made_up(codec: ObservationCodec, nodes: int, edges: int, random: np.random.Generator) -> Any:
+    """A random observation whose graph, if it has one, is of the given size."""
+    masks_nodes = isinstance(codec.space.spaces.get(MASK), NodeRows)
+
+    def draw(space: Any, rows: tuple[int, ...] = (), name: object = None) -> Any:
+        if isinstance(space, spaces.Dict):
+            return {key: draw(child, rows, key) for key, child in space.items()}
+        if isinstance(space, spaces.Tuple):
+            return tuple(draw(child, rows) for child in space)
+        if isinstance(space, spaces.Graph):
+            features = None if space.edge_space is None else draw(space.edge_space, (edges,))
+            links = random.integers(max(nodes, 1), size=(edges, 2))
+            return spaces.GraphInstance(draw(space.node_space, (nodes,)), features, links)
+        if isinstance(space, spaces.Sequence):
+            row = space.feature_space
+            return draw(row, (nodes,)) if space.stack else tuple(draw(row) for _ in range(nodes))
+        shape = (*rows, *space.shape)
+        if name == MASK and masks_nodes:
+            return random.integers(2, size=nodes)
+        if name == MASK and (has_action_mask(codec.space) or MASK in codec.free_keys):
+            return random.integers(2, size=shape)
+        if is_image(space):
+            return random.integers(256, size=shape, dtype=np.uint8)
+        if isinstance(space, spaces.Box):
+            return np.clip(random.normal(size=shape), space.low, space.high).astype(space.dtype)
+        count = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+        return random.integers(space.n if count is None else count, size=shape) + getattr(space, "start", 0)
+
+    return draw(codec.source)
 
 
 def _refuse_history(module: OnnxPolicy) -> None:
@@ -137,7 +191,7 @@ def _cause(error: BaseException) -> str:
 def _refusal(module: OnnxPolicy, example: Tensors, error: Exception) -> UsageError:
     """Finds the part at fault by exporting the user's own pieces one by one. The built-in ones all export."""
     for place, alone, batch in _piece_inputs(module, example):
-        if type(alone.piece).__module__.startswith("graphher_cli."):
+        if is_built_in(alone.piece):
             continue
         try:
             given = {key: value.clone() for key, value in batch.items()}
@@ -168,6 +222,8 @@ def export_agent(agent: Agent, observations: list[Any]) -> Export:
     sizes = list(SMALL_GRAPHS)
     largest = None
     if not module.batched:
+        if not any(isinstance(piece, ObjectsPiece) for piece in module.modules()):  # Those need an object.
+            sizes.append((0, 0))
         seen = [len(codec.encode(observation)[NODES]) for observation in observations]
         largest = max([LARGE_GRAPH, *(2 * nodes for nodes in seen)])
         sizes.append((largest, 4 * largest))

@@ -104,12 +104,14 @@ class OnnxPolicy(torch.nn.Module):
             for depth, step in enumerate(entry.path):
                 if isinstance(leaf := leaves.get(entry.path[:depth]), spaces.Sequence):
                     value = stacked_rows(leaf, value)
-                value = graph_parts(value)
+                elif isinstance(leaf, spaces.Graph):
+                    value = graph_parts(value, leaf)
                 value = None if value is None else value[step]  # It is None in a graph with no edges.
             if entry.key == MASK and entry.axis in (N_NODES, MASK_SIZE):
-                value = np.asarray(value) != 0
-            shape = (*([] if entry.axis is None else [-1]), *(entry.space.shape or ()))
-            arrays[entry.name] = np.asarray([] if value is None else value, entry.dtype).reshape(shape)
+                value = np.ravel(value) != 0
+            array = np.asarray([] if value is None else value, entry.dtype)
+            rows = [] if entry.axis is None else [1 if entry.axis == BATCH else len(array)]
+            arrays[entry.name] = array.reshape([*rows, *(entry.space.shape or ())])
         return arrays
 
     def encode(self, values: Mapping[str, torch.Tensor]) -> Tensors:
@@ -119,11 +121,20 @@ class OnnxPolicy(torch.nn.Module):
             rows = values[name][None] if axis is None else values[name]
             parts.setdefault(key, []).append(features(space, rows) if key in self._joined else rows)
         batch = {key: torch.cat(rows, dim=1) if len(rows) > 1 else rows[0] for key, rows in parts.items()}
-        if not self.batched:
-            sizes = [torch.full((1, 1), batch[key].shape[0], dtype=torch.int64) for key in (NODES, LINKS)]
-            batch[COUNTS] = torch.cat(sizes, dim=1)
-            if any(entry.axis == MASK_SIZE for entry in self.inputs):  # Such a mask may be longer than the graph.
-                batch[MASK] = batch[MASK].index_select(0, torch.arange(batch[NODES].shape[0]))
+        if self.batched:
+            return batch
+        if any(entry.axis == MASK_SIZE for entry in self.inputs):  # Such a mask may be longer than the graph.
+            batch[MASK] = batch[MASK].index_select(0, torch.arange(batch[NODES].shape[0]))
+        if self.interface.node_mask:  # As in the codec, a graph without nodes gets one of zeros.
+            count = torch.full((), batch[NODES].shape[0])
+            kept = (torch.arange(batch[NODES].shape[0] + 1) < count.clamp(min=1)).nonzero()[:, 0]
+            torch._check(kept.shape[0] > 0)
+            for key in self.interface.codec.node_keys:
+                batch[key] = torch.cat([batch[key], batch[key].new_zeros(1, *batch[key].shape[1:])]).index_select(
+                    0, kept
+                )
+        sizes = [torch.full((1, 1), batch[key].shape[0], dtype=torch.int64) for key in (NODES, LINKS)]
+        batch[COUNTS] = torch.cat(sizes, dim=1)
         return batch
 
     def decode(self, action: torch.Tensor) -> torch.Tensor:

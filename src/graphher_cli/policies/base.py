@@ -22,6 +22,7 @@ from graphher_cli.policies.gnn import GraphBuilder
 from graphher_cli.policies.image_encoder import ImageEncoder
 from graphher_cli.policies.options import GraphArchitecture, Network
 from graphher_cli.policies.readers import READERS
+from graphher_cli.runs.migrations import stamped, upgrade
 from graphher_cli.spaces.features import as_dict_space
 from graphher_cli.spaces.graphs import Batch, NodeChoice, NodeRows, pack, pad_rows, require_mask_kept, row_shape
 from graphher_cli.spaces.keys import COUNTS, NODES, OBSERVATION
@@ -123,7 +124,7 @@ class PipelinePolicy(BasePolicy):
 
     @property
     def masked(self) -> bool:
-        """Whether the observation holds the mask of a Discrete action that is not the choice of a node."""
+        """Whether the observation holds the mask of an action that is not the choice of a node."""
         return bool(self.reader.masks_actions)
 
     @property
@@ -220,6 +221,12 @@ class PipelinePolicy(BasePolicy):
             action = self.act(batch, deterministic)
         action = self.pad_action(action, batch, arrays[NODES].shape[1] if self.per_node else 0)
         return action.cpu().numpy()[0 if single else slice(None)], state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped(super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgrade("policy", state))
 
     def save(self, path: str) -> None:
         """Refuses, because SB3's file of a policy alone has no place for the pipeline."""

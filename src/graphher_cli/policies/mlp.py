@@ -3,8 +3,6 @@
 from typing import Any
 
 from graphher_cli.policies import off_policy, on_policy
-from graphher_cli.policies.gnn import GraphBuilder
-from graphher_cli.policies.readers import READERS
 
 
 def _named(name: str) -> Any:
@@ -13,16 +11,10 @@ def _named(name: str) -> Any:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         base.__init__(self, *args, **{"network": network, **kwargs})
 
-    def __setstate__(self: Any, state: Any) -> None:
-        if "network" not in state:
-            reader = READERS[network](state["input_space"])  # type: ignore[operator]
-            graphs = GraphBuilder(reader, state["architecture"], state["action_space"]) if network == "gnn" else None
-            state |= {"network": network, "reader": reader, "graphs": graphs}
-        base.__setstate__(self, state)
-
-    return type(name, (base,), {"__init__": __init__, "__setstate__": __setstate__, "__module__": __name__})
+    return type(name, (base,), {"__init__": __init__, "__module__": __name__})
 
 
+Encoded = off_policy.Encoded
 globals().update(
     {
         name: _named(name)

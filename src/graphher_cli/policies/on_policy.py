@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from gymnasium import spaces
@@ -20,6 +20,15 @@ from graphher_cli.policies.options import Network, OnPolicyWidths
 from graphher_cli.policies.readers import mask_scores
 from graphher_cli.spaces.graphs import Batch, NodeChoice
 from graphher_cli.spaces.keys import NODES
+
+
+class Choices(CategoricalDistribution):
+    """SB3's distribution without torch's check of its arguments, which fails on a batch that has no nodes."""
+
+    def proba_distribution(self, action_logits: torch.Tensor) -> Self:
+        """Sets the (rows, choices) scores."""
+        self.distribution = torch.distributions.Categorical(logits=action_logits, validate_args=False)
+        return self
 
 
 class ActorCriticPolicy(PipelinePolicy, policies.ActorCriticPolicy):
@@ -53,7 +62,7 @@ class ActorCriticPolicy(PipelinePolicy, policies.ActorCriticPolicy):
         if self.continuous:
             self.log_std = nn.Parameter(torch.full((self.graphs.action_width,), float(self.log_std_init)))
         else:
-            self.action_dist = CategoricalDistribution(self.graphs.action_width)
+            self.action_dist = Choices(self.graphs.action_width)
         self.actor, self.critic = self.graphs.action_network(), self.graphs.value_network()
         if self.ortho_init:  # These are SB3's gains.
             self.apply(partial(self.init_weights, gain=math.sqrt(2)))
@@ -76,7 +85,11 @@ class ActorCriticPolicy(PipelinePolicy, policies.ActorCriticPolicy):
             latent = self.mlp_extractor.forward_actor(features)
             if not self.masked:
                 return self._get_action_dist_from_latent(latent)
-            return self.action_dist.proba_distribution(mask_scores(self.action_net(latent), inputs.allowed))
+            # Each part of a MultiDiscrete action has its own share of the scores and of the mask.
+            sizes = self.action_space.nvec.tolist() if isinstance(self.action_space, spaces.MultiDiscrete) else None
+            scores, allowed = self.action_net(latent), inputs.allowed
+            parts = map(mask_scores, *(values.split(sizes or scores.shape[1], dim=1) for values in (scores, allowed)))
+            return self.action_dist.proba_distribution(torch.cat(list(parts), dim=1))
         outputs = self.actor(inputs)
         if self.continuous:
             return self.action_dist.proba_distribution(outputs, self.log_std)

@@ -17,6 +17,7 @@ from graphher_cli.spaces.graphs import (
     has_action_mask,
     has_graph,
     is_feature,
+    require_modest_leaf,
 )
 from graphher_cli.spaces.images import channels_first, conv_shape, is_grid, is_image
 from graphher_cli.spaces.keys import COUNTS, MASK, NODES, OBSERVATION
@@ -55,6 +56,7 @@ class VectorReader:
         self.leaves = {key: leaf for key, leaf in space.items() if not isinstance(leaf, ActionMask)}
         if not (size := sum(map(width, self.leaves.values()))):
             raise UsageError("The observation holds nothing that the policy could read. Keep at least one feature.")
+        require_modest_leaf((size,), "Make the observation smaller, counting each discrete value as one-hot.")
         self.space = spaces.Box(-np.inf, np.inf, (size,), np.float32)
 
     def unmasked(self, batch: Tensors) -> Any:

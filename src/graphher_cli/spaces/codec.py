@@ -13,6 +13,7 @@ from graphher_cli.errors import UsageError
 from graphher_cli.spaces.casting import cast, read_value
 from graphher_cli.spaces.features import dict_space
 from graphher_cli.spaces.graphs import NodeRows, Rows, graph_spaces, row_shape
+from graphher_cli.spaces.hetero import HeteroGraph, edge_features, is_hetero
 from graphher_cli.spaces.keys import COUNTS, EDGES, GOAL_KEYS, LINKS, MASK, NODES, OBSERVATION, report_clashes
 from graphher_cli.spaces.record_layout import LEAF_TYPES, members
 from graphher_cli.spaces.records import RecordSpace
@@ -66,18 +67,30 @@ def _columns(space: spaces.Space, rows: Any) -> Any:
     return columns if isinstance(space, spaces.Dict) else tuple(columns.values())
 
 
-def graph_parts(graph: Any) -> tuple[Any, Any, Any]:
-    """Returns the nodes, edges and (edges, 2) links of a Gymnasium `GraphInstance` or a PyG `Data`."""
+def graph_parts(graph: Any, space: spaces.Graph | None = None) -> tuple[Any, Any, Any]:
+    """Returns the nodes, edges and (edges, 2) links of a Gymnasium `GraphInstance`, or PyG's `Data` or `HeteroData`."""
+    if is_hetero(graph):
+        if not isinstance(space, HeteroGraph):
+            raise ValueError("it is a HeteroData, and the env's first graphs were not")
+        return space.homogeneous(graph)
     if not hasattr(graph, "edge_index"):
         return graph
-    named = (getattr(graph, name, None) for name in ("edge_attr", "edge_weight", "w"))
-    links = None if graph.edge_index is None else np.asarray(graph.edge_index).T
-    return graph.x, next((edges for edges in named if edges is not None), None), links
+    return graph.x, edge_features(graph), None if graph.edge_index is None else np.asarray(graph.edge_index).T
+
+
+def with_kinds(space: Any, values: list[Any]) -> Any:
+    """`space`, in which a `Graph` whose `values` are `HeteroData` has become a `HeteroGraph` of their kinds."""
+    if isinstance(space, spaces.Graph) and all(map(is_hetero, values)):
+        return space if isinstance(space, HeteroGraph) else HeteroGraph.of(values)
+    if not (isinstance(space, spaces.Dict | spaces.Tuple) and contains_graph(space)):
+        return space
+    children = [(name, with_kinds(child, [value[name] for value in values])) for name, child in members(space)]
+    return spaces.Dict(children) if isinstance(space, spaces.Dict) else spaces.Tuple(child for _, child in children)
 
 
 def encode_graph(space: spaces.Graph, graph: Any, dtype: Any = np.float32) -> Arrays:
     """Turns one graph into its arrays, and raises `ValueError` if they do not fit together."""
-    nodes, edges, links = graph_parts(graph)
+    nodes, edges, links = graph_parts(graph, space)
     arrays = {NODES: row_features(space.node_space, nodes, dtype)}
     n_nodes = len(arrays[NODES])
     links = np.zeros((0, 2), np.int32) if links is None or not np.size(links) else cast(links, np.int32).copy()
@@ -110,12 +123,10 @@ def _read_nested_goal(space: spaces.Space, goal: Any) -> np.ndarray:
 class ObservationCodec:
     """Encodes observations of `source`. `space` describes the result, padded to the given limits.
 
-    With `node_mask`, an `action_mask` of fixed size is read as a value for each node. The features of nodes and
-    edges become `row_dtype`; every other leaf gets the dtype of its space.
+    With `node_mask`, the action is the choice of a node. An `action_mask` of fixed size is then read as a value for
+    each node, and a graph without nodes gets one of zeros, so that there is a choice to make and to value. The features
+    of nodes and edges become `row_dtype`; every other leaf gets the dtype of its space.
     """
-
-    row_dtype: Any = np.float32
-    free_keys: Container[str] = ()  # arrays that a piece turns into a graph, and whose sizes that piece checks
 
     def __init__(
         self,
@@ -125,7 +136,8 @@ class ObservationCodec:
         node_mask: bool = False,
         row_dtype: Any = np.float32,
     ) -> None:
-        self.row_dtype = row_dtype
+        self.row_dtype, self.node_mask = row_dtype, node_mask
+        self.free_keys: Container[str] = ()  # arrays that a piece turns into a graph, and whose sizes that piece checks
         self._records = source if isinstance(source, RecordSpace) else None
         self.source = source.nested if isinstance(source, RecordSpace) else source
         self._graph: tuple[Path, spaces.Graph] | None = None
@@ -180,6 +192,15 @@ class ObservationCodec:
             )
         return leaf, partial(read_value, leaf)
 
+    def graph_of(self, observation: Any) -> Any:
+        """The env's own graph within an observation."""
+        assert self._graph is not None
+        try:
+            return reduce(getitem, self._graph[0], observation)
+        except (KeyError, IndexError, TypeError) as error:
+            where = key_of(self._graph[0])
+            raise UsageError(f"The observation lacks the graph '{where}' of its space. Make the two agree.") from error
+
     def encode(self, observation: Any) -> Arrays:
         """Returns the observation's arrays. They are copies, since an env may reuse its own."""
         key = "graph"  # the part that is being read, for the error
@@ -210,4 +231,12 @@ class ObservationCodec:
                     f"The observation's '{key}' has values of shape {shape}, but its space says {row_shape(leaf)}. "
                     "Make the two agree."
                 )
+        if self.node_mask and self._graph and not len(arrays[NODES]):
+            arrays[COUNTS][0] = 1
+            arrays |= {key: np.zeros_like(arrays[key], shape=(1, *arrays[key].shape[1:])) for key in self.node_keys}
         return arrays
+
+    @property
+    def node_keys(self) -> list[str]:
+        """The keys that have a row for each node."""
+        return [NODES, *self._per_node]

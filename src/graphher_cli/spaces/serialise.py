@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
+from graphher_cli.spaces.hetero import HeteroGraph
 from graphher_cli.spaces.records import RecordSpace
 
 
@@ -35,6 +36,9 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
             return {"type": "Tuple", "items": [space_to_json(child) for child in space]}
         case spaces.Sequence():
             return {"type": "Sequence", "row": space_to_json(space.feature_space), "stack": space.stack}
+        case HeteroGraph():
+            relations = [[*kind, width] for kind, width in space.edge_kinds.items()]
+            return {"type": "HeteroGraph", "nodes": list(map(list, space.node_kinds.items())), "edges": relations}
         case spaces.Graph():
             edges = None if space.edge_space is None else space_to_json(space.edge_space)
             return {"type": "Graph", "nodes": space_to_json(space.node_space), "edges": edges}
@@ -50,9 +54,9 @@ def space_from_json(data: dict[str, Any]) -> Any:
             low, high = (np.full(data["shape"], data[end], data["dtype"]) for end in ("low", "high"))
             return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"], dtype=data.get("dtype", "int64"))
+            return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(data["nvec"], start=data["start"], dtype=data.get("dtype", "int64"))
+            return spaces.MultiDiscrete(data["nvec"], start=data["start"], dtype=data["dtype"])
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "Dict":
@@ -61,6 +65,8 @@ def space_from_json(data: dict[str, Any]) -> Any:
             return spaces.Tuple([space_from_json(child) for child in data["items"]])
         case "Sequence":
             return spaces.Sequence(space_from_json(data["row"]), stack=data["stack"])
+        case "HeteroGraph":
+            return HeteroGraph(dict(data["nodes"]), {tuple(kind): width for *kind, width in data["edges"]})
         case "Graph":
             edges = data["edges"] and space_from_json(data["edges"])
             return spaces.Graph(space_from_json(data["nodes"]), edges)
