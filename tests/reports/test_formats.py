@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from graphher_cli.reports.formats import Table, score, short_number, to_latex, with_interval, write_csv
+from graphher_cli.reports.formats import Table, score, short_number, to_csv, to_latex, with_interval
 from graphher_cli.reports.statistics import Estimate
 
 
@@ -23,10 +23,9 @@ def test_what_was_not_reached_is_shown_as_a_bound():
     assert with_interval(Estimate(math.inf, math.inf, math.inf), short_number, 99) == ">99"
 
 
-def test_csv_defuses_formulas_and_leaves_numbers(tmp_path):
+def test_csv_defuses_formulas_and_leaves_numbers():
     formulas = ["=1+1", "+A1", "-1+1", "@SUM(A1)", " =1", "-inf"]
-    write_csv(Table(formulas, [[-1.5, "-2", math.nan, math.inf, 'a,"b"', 7]]), tmp_path / "a.csv")
-    header, row = csv.reader((tmp_path / "a.csv").read_text().splitlines())
+    header, row = csv.reader(to_csv(Table(formulas, [[-1.5, "-2", math.nan, math.inf, 'a,"b"', 7]])).splitlines())
     assert header == [f"'{formula}" for formula in formulas]
     assert row == ["-1.5", "-2", "", "", 'a,"b"', "7"]
 

@@ -56,7 +56,7 @@ def test_the_last_evaluation_counts_once(make_run, root, step, expected):
 @pytest.mark.parametrize(
     ("file", "text", "reason"),
     [
-        ("run.json", '{"format_version": 2}', "Upgrade graphher"),
+        ("run.json", '{"format_version": 99}', "Upgrade graphher"),
         ("run.json", '{"format_version": 1, "status": "odd", "steps": 1}', "known status"),
         ("run.json", "{}", "needs a format_version"),
         ("run.json", "[]", "is damaged"),

@@ -48,7 +48,7 @@ def test_a_report_on_a_messy_sweep_with_markup_in_its_settings(make_run, root, t
     make_run("c", [], env=env, status="running")
     make_run("=d", [0, 0, 0.25], env=env, buffer={"name": MARKUP})
     make_run("e", [0], env=env, buffer={"name": MARKUP}, status="failed", record={"error": MARKUP})
-    make_run("f", record={"format_version": 2})
+    make_run("f", record={"format_version": 99})
     out = tmp_path / "new" / "report"
 
     text = write_report([root], out)
@@ -126,6 +126,29 @@ def test_losses_and_hindsight_shares_are_drawn_and_diagnosed(make_run, root, tmp
         "Critic loss": [[200, 4], [300, 2]],
         "Episodes with the goal unmoved": [[100, 1], [200, 1], [300, 1]],
     }
+
+
+def test_success_at_any_step_is_reported_for_the_runs_that_logged_it(make_run, root, tmp_path, undrawn):
+    make_run("old", n_envs=1)
+    log = "step,result/episodes,eval/success_rate,eval/success_any_step\n100,10,0,0.25\n300,20,0.5,0.75\n"
+    (make_run("new", n_envs=2) / "metrics.csv").write_text(log)
+    text = write_report([root], tmp_path)
+    assert re.search(r"Success +At any step .*\n.*\nn_envs=1 +1 +1.00 +- .*\nn_envs=2 +1 +0.50 +0.75 ", text)
+    for name in ("summary.csv", "runs.csv"):
+        assert [row["eval/success_any_step"] for row in rows(tmp_path / name)] == ["", "0.75"]
+    assert undrawn["bit_flip_further"].axes[0].lines[0].get_ydata().tolist() == [0.25, 0.75]
+
+
+def test_only_an_earlier_reports_files_are_overwritten(make_run, root, tmp_path, undrawn):
+    make_run("a", [], status="running")
+    for name in ("summary.csv", "summary.tex", "figures/bit_flip_success.png"):
+        mine = tmp_path / name.replace("/", "_") / name
+        mine.parent.mkdir(parents=True)
+        mine.write_text("mine")
+        with pytest.raises(UsageError, match="would overwrite"):
+            write_report([root], tmp_path / name.replace("/", "_"))
+        assert mine.read_text() == "mine"
+    assert write_report([root], tmp_path / "new") == write_report([root], tmp_path / "new")
 
 
 def test_a_users_title_and_labels_stay_text(make_run, undrawn, capsys):

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
+import yaml
+
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.reports.naming import read_labels
-from graphher_cli.reports.page import TITLE
-from graphher_cli.reports.report import write_report
+from graphher_cli.reports.report import TITLE, write_report
 
 
 def run(arguments: list[str]) -> None:
@@ -27,6 +27,19 @@ def run(arguments: list[str]) -> None:
     except ValueError:
         raise UsageError(f"threshold must be a success rate such as 0.9, not '{options['threshold']}'.") from None
     out = Path(options["out"]).expanduser()
-    labels = read_labels(Path(options["labels"]).expanduser()) if options["labels"] else None
+    labels = _read_labels(Path(options["labels"]).expanduser()) if options["labels"] else None
     print(write_report(directories, out, threshold, title=options["title"], labels=labels))
     print(f"\nReport: {out / 'report.html'}")
+
+
+def _read_labels(path: Path) -> dict[str, str]:
+    """Reads a YAML file of `name: new name` lines. All of it stays text, also `1.10` and `no`."""
+    try:
+        labels = yaml.load(path.read_bytes(), yaml.BaseLoader)
+    except OSError as error:
+        raise UsageError(f"Cannot read labels='{path}': {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"labels='{path}' is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(labels, dict) or not all(isinstance(text, str) for text in labels.values()):
+        raise UsageError(f"labels='{path}' must hold lines such as `buffer=her: Hindsight`. Quote text with brackets.")
+    return labels

@@ -98,7 +98,7 @@ def play(
     options: dict[str, Any] | None = None,
     left_out: set[str] | None = None,
 ) -> RawEpisode:
-    """Plays until the episode ends or the controller gives `STOP`. `left_out` gains the info keys that have no column."""
+    """Plays until the episode ends or the controller gives `STOP`. `left_out` gains the unstored info keys."""
     space = env.observation_space
     keep = space.to_dict if isinstance(space, RecordSpace) else snapshot  # The env may reuse its arrays.
     observation, info = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,9 +12,9 @@ from matplotlib.figure import Figure
 from graphher_cli.reports import drawing
 from graphher_cli.reports.curves import aggregate, logged_series, outcome_counts, stage_starts
 from graphher_cli.reports.formats import share, short_number, time_unit
-from graphher_cli.reports.reading import DIAGNOSTICS, printable
-from graphher_cli.reports.statistics import kaplan_meier
-from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary, ranked
+from graphher_cli.reports.reading import DIAGNOSTICS, is_share, printable
+from graphher_cli.reports.statistics import Floats, kaplan_meier
+from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary, further_columns, ranked
 from graphher_cli.reports.tables import unlabelled_note
 from graphher_cli.runs.logs import OUTCOMES
 
@@ -28,34 +27,48 @@ _OUTCOME_BINS = 30
 _SHARE_LIMITS = (-0.03, 1.03)
 
 
-class Picture(NamedTuple):
-    """A saved figure. Its PDF lies beside the PNG."""
-
-    kind: str
-    png: Path
-
-
 def write_figures(
     summaries: Sequence[Summary],
     comparisons: Sequence[Comparison],
-    colours: Colours,
+    all_labels: Sequence[str],
     threshold: float,
     prefix: Path,
-) -> list[Picture]:
-    """Saves each figure that has something to show as `<prefix>_<kind>`."""
+) -> dict[str, Path]:
+    """Saves each figure that has something to show as `<prefix>_<kind>`, and gives the PNG files by kind."""
+    colours = drawing.choose_colours(summaries, all_labels)
+    runs = [run for summary in summaries for run in summary.group.runs]
+    losses = {
+        name: title for name, title in DIAGNOSTICS.items() if any(np.isfinite(run.metrics[name]).any() for run in runs)
+    }
+    further = {name: printable(name) for name in further_columns(summaries)[:FURTHER_PANELS]}
     with drawing.style():
         figures = {metric: learning_curves(summaries, colours, metric, threshold) for metric in METRICS} | {
-            "further": further_curves(summaries, colours),
+            "further": logged_curves(summaries, colours, further, interval=True),
             "threshold": threshold_curves(summaries, colours, threshold),
             "outcomes": outcomes(summaries, colours),
-            "losses": losses(summaries, colours),
+            "losses": logged_curves(summaries, colours, losses, interval=False),
             "final": final_scores(summaries, colours),
             "improvement": improvement_matrix(summaries, comparisons),
         }
         if note := unlabelled_note(summaries):
             for figure in filter(None, figures.values()):
                 drawing.add_note(figure, note)
-        return [Picture(kind, drawing.save(one, Path(f"{prefix}_{kind}"))) for kind, one in figures.items() if one]
+        return {kind: drawing.save(one, Path(f"{prefix}_{kind}")) for kind, one in figures.items() if one}
+
+
+def _draw_group(
+    axes: Axes,
+    summary: Summary,
+    colours: Colours,
+    lines: Sequence[tuple[Floats, Floats]],
+    unit: float = 1,
+    hold: bool = False,
+    interval: bool = True,
+) -> None:
+    """Draws the interquartile mean of a line for each run. With `hold`, a finished run keeps its last value."""
+    held = [hold and run.finished for run in summary.group.runs]
+    if curve := aggregate(lines, held, interval and summary.label in colours):
+        drawing.draw_curve(axes, curve, colours.get(summary.label), unit)
 
 
 def learning_curves(summaries: Sequence[Summary], colours: Colours, metric: str, threshold: float) -> Figure | None:
@@ -63,9 +76,7 @@ def learning_curves(summaries: Sequence[Summary], colours: Colours, metric: str,
 
     def draw(axes: Axes, summary: Summary, axis: str, unit: float) -> None:
         lines = [(getattr(one, axis), one.values) for one in summary.series[metric]]
-        finished = [run.finished for run in summary.group.runs]
-        if curve := aggregate(lines, hold=finished, interval=summary.label in colours):
-            drawing.draw_curve(axes, curve, colours.get(summary.label), unit)
+        _draw_group(axes, summary, colours, lines, unit, hold=True)
         if colour := colours.get(summary.label):
             for stage, start in stage_starts(summary.group.runs, axis).items():
                 drawing.mark_stage(axes, stage, start / unit, colour)
@@ -124,9 +135,7 @@ def outcomes(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
     figure, panels = drawing.new_figure(summaries[0].group.env, height=3.9, rows=2, columns=2, sharex=True)
     for axes, outcome in zip(panels, OUTCOMES, strict=True):
         for summary in summaries:
-            lines = [outcome_counts(run, outcome, width) for run in summary.group.runs]
-            if curve := aggregate(lines, hold=[False] * len(lines), interval=summary.label in colours):
-                drawing.draw_curve(axes, curve, colours.get(summary.label))
+            _draw_group(axes, summary, colours, [outcome_counts(run, outcome, width) for run in summary.group.runs])
         if not axes.lines:
             axes.tick_params(left=False, labelleft=False)
             axes.text(0.5, 0.5, "no success signal", ha="center", va="center", transform=axes.transAxes)
@@ -141,21 +150,10 @@ def outcomes(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
     return figure
 
 
-def losses(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
-    """The losses and hindsight shares over training, with a panel for each that any run logged."""
-    runs = [run for summary in summaries for run in summary.group.runs]
-    names = [name for name in DIAGNOSTICS if any(np.isfinite(run.metrics[name]).any() for run in runs)]
-    return _panels(summaries, colours, {name: DIAGNOSTICS[name] for name in names}, interval=False)
-
-
-def further_curves(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
-    """The scores of evaluation variants and info keys over training, with a panel for each of the first few."""
-    names = list(dict.fromkeys(name for summary in summaries for name in summary.further))[:FURTHER_PANELS]
-    return _panels(summaries, colours, {name: printable(name) for name in names}, interval=True)
-
-
-def _panels(summaries: Sequence[Summary], colours: Colours, titles: Mapping[str, str], interval: bool) -> Figure | None:
-    """A panel for each logged column in `titles`."""
+def logged_curves(
+    summaries: Sequence[Summary], colours: Colours, titles: Mapping[str, str], interval: bool
+) -> Figure | None:
+    """A panel for each column of metrics.csv in `titles`, over training."""
     if not (names := list(titles)):
         return None
     columns = min(len(names), 3)
@@ -164,10 +162,9 @@ def _panels(summaries: Sequence[Summary], colours: Colours, titles: Mapping[str,
     for axes, name in zip(panels, names, strict=False):
         for summary in summaries:
             lines = [(one.steps, one.values) for one in (logged_series(run, name) for run in summary.group.runs)]
-            if curve := aggregate(lines, hold=[False] * len(lines), interval=interval and summary.label in colours):
-                drawing.draw_curve(axes, curve, colours.get(summary.label))
+            _draw_group(axes, summary, colours, lines, interval=interval)
         axes.set_title(titles[name])
-        if name.endswith(("_share", "/success_rate")):
+        if is_share(name):
             axes.set_ylim(*_SHARE_LIMITS)
     for axes in panels[len(names) :]:
         axes.remove()

@@ -1,13 +1,13 @@
-"""Numbers as text, and tables for the terminal, CSV, HTML and LaTeX, each with its own escaping."""
+"""Numbers as text, and tables for the terminal, CSV and LaTeX, each with its own escaping."""
 
 import contextlib
 import csv
-import html
+import io
 import math
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+from tabulate import tabulate
 
 from graphher_cli.reports.statistics import Estimate
 
@@ -24,6 +24,12 @@ class Table(NamedTuple):
 
     header: Sequence[str]
     rows: Sequence[Sequence[str | float]]  # numbers only in tables for CSV
+
+    @classmethod
+    def of(cls, rows: Sequence[Mapping[str, str | float]], missing: str = "") -> "Table":
+        """A table with a column for every key of any row."""
+        header = list(dict.fromkeys(name for row in rows for name in row))
+        return cls(header, [[row.get(name, missing) for name in header] for row in rows])
 
 
 def short_number(value: float) -> str:
@@ -70,18 +76,14 @@ def with_interval(estimate: Estimate, style: Callable[[float], str], horizon: fl
 
 
 def to_terminal(table: Table, *, rule: bool = True) -> str:
-    """Left-aligned columns of plain text. `rule` underlines the header."""
-    rows = [[str(cell) for cell in row] for row in (table.header, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    if rule:
-        rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    """Left-aligned columns of plain text."""
+    return tabulate(table.rows, table.header, "simple" if rule else "plain", disable_numparse=True)
 
 
-def write_csv(table: Table, path: Path) -> None:
-    """Writes a table that a spreadsheet can open safely: text that looks like a formula gets a leading quote."""
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([_csv_cell(cell) for cell in row] for row in (table.header, *table.rows))
+def to_csv(table: Table) -> str:
+    """A table that a spreadsheet can open safely: text that looks like a formula gets a leading quote."""
+    csv.writer(text := io.StringIO()).writerows(map(_csv_cell, row) for row in (table.header, *table.rows))
+    return text.getvalue()
 
 
 def _csv_cell(cell: str | float) -> str:
@@ -91,19 +93,6 @@ def _csv_cell(cell: str | float) -> str:
         if math.isfinite(float(cell)):  # a negative setting is a number, not a formula
             return cell
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-def to_html(table: Table, kind: str, marked: Sequence[bool] = ()) -> str:
-    """An HTML table of the CSS class `kind`. `marked` says which rows to highlight."""
-    head = "".join(f'<th scope="col">{html.escape(name)}</th>' for name in table.header)
-    body = ""
-    for row, is_marked in zip_longest(table.rows, marked):
-        cells = "".join(f"<td>{html.escape(str(cell))}</td>" for cell in row)
-        body += f'<tr class="marked">{cells}</tr>\n' if is_marked else f"<tr>{cells}</tr>\n"
-    return (
-        f'<div class="scroll" tabindex="0"><table class="{kind}"><thead><tr>{head}</tr></thead>\n'
-        f"<tbody>{body}</tbody></table></div>"
-    )
 
 
 def to_latex(table: Table, notes: Sequence[str]) -> str:

@@ -1,12 +1,13 @@
 """Sorts runs into envs and groups of equal settings, and names each by what sets it apart."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from graphher_cli.reports.reading import Run
+from graphher_cli.errors import UsageError, suggest
+from graphher_cli.reports.reading import Run, printable
 
 Settings = Mapping[str, str]
 
@@ -46,6 +47,27 @@ def group_runs(runs: Sequence[Run]) -> dict[str, list[Group]]:
         ]
         grouped[title] = sorted(named, key=lambda group: natural_order(group.label))
     return {title: grouped[title] for title in sorted(grouped, key=natural_order)}
+
+
+def renamed(envs: Mapping[str, list[Group]], labels: Mapping[str, str]) -> dict[str, list[Group]]:
+    """The same envs under the same keys, with `labels` applied to each group's `env` and `label`."""
+    known = {*envs, *(group.label for groups in envs.values() for group in groups)}
+    for name, text in labels.items():
+        if name not in known:
+            raise UsageError(f"labels names '{printable(name)}', which is no env or group here. {suggest(name, known)}")
+        if not text.strip():
+            raise UsageError(f"labels gives '{name}' an empty name. Give it text, or remove the line.")
+
+    def new(name: str) -> str:
+        return printable(labels.get(name, name))
+
+    for names in (envs, *([group.label for group in groups] for groups in envs.values())):
+        if repeated := [name for name, count in Counter(map(new, names)).items() if count > 1]:
+            raise UsageError(f"labels gives two envs, or two groups of one env, the name '{repeated[0]}'. Change one.")
+    return {
+        title: [replace(group, env=new(title), label=new(group.label)) for group in groups]
+        for title, groups in envs.items()
+    }
 
 
 def differing_keys(settings: Sequence[Settings]) -> list[str]:

@@ -28,6 +28,7 @@ DIAGNOSTICS = {
     "her/rewarded_share": "Relabelled rows rewarded",
     "her/unmoved_episode_share": "Episodes with the goal unmoved",
 }
+ANY_STEP = "eval/success_any_step"  # the share of episodes that succeeded at some step
 COLUMNS = (*METRIC_COLUMNS, *DIAGNOSTICS, STAGE)
 
 
@@ -39,7 +40,7 @@ class Run:
     status: str = "unreadable"
     settings: dict[str, str] = field(default_factory=dict)  # from a dotted key to its value as text
     metrics: dict[str, Floats] = field(default_factory=dict)  # an array for each of COLUMNS, with NaN in empty cells
-    further: list[str] = field(default_factory=list)  # more columns of `metrics`: evaluation variants and info keys
+    further: list[str] = field(default_factory=list)  # more columns of `metrics`, such as evaluation variants
     steps: float = math.nan
     scene_steps: float = 0  # those of `steps` that were spent looking for a scene
     demo_steps: float = 0  # the demonstrated steps that it was given, which are not among `steps`
@@ -58,6 +59,16 @@ class Run:
     def stopped_early(self) -> bool:
         """Whether the run finished before `total_steps`."""
         return self.finished and self.steps - self.scene_steps < _number(self.settings.get("total_steps"))
+
+    @property
+    def unusual(self) -> bool:
+        """Whether the run is unfinished or damaged."""
+        return not self.finished or bool(self.notes)
+
+    @property
+    def remarks(self) -> str:
+        """What a reader should know about the run, as one line."""
+        return "; ".join(["stopped early"] * self.stopped_early + self.notes)
 
 
 def read_runs(directories: Sequence[Path]) -> list[Run]:
@@ -87,6 +98,11 @@ def read_runs(directories: Sequence[Path]) -> list[Run]:
     return sorted(runs, key=lambda run: run.name)
 
 
+def is_share(column: str) -> bool:
+    """Whether a column of metrics.csv lies between 0 and 1."""
+    return column.endswith(("_share", "/success_rate")) or (column.startswith("eval/") and column.endswith("_any_step"))
+
+
 def printable(text: str) -> str:
     """Spells out line breaks and control characters, which would act on a terminal or break a table."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -112,7 +128,7 @@ def _read_run(folder: RunFolder, name: str) -> Run:
     _add_evaluation(rows, info.get("last_eval") or {}, run.seconds)
     logged = dict.fromkeys(name for row in rows for name in row)
     run.further = [name for name in logged if _is_further_score(name, logged)]
-    columns = (*COLUMNS, *run.further)
+    columns = list(dict.fromkeys((*COLUMNS, *run.further)))
     table = np.array([[row.get(column, math.nan) for column in columns] for row in rows]).reshape(-1, len(columns))
     if not_finite := sum(not math.isfinite(row[column]) for row in rows for column in columns if column in row):
         run.notes.append(f"cells in metrics.csv that are not finite numbers: {not_finite}")
@@ -125,7 +141,7 @@ def _is_further_score(name: str, logged: Container[str]) -> bool:
     """Whether a column scores a variant or an info key. A run that was never evaluated has the latter from training."""
     group, _, rest = name.partition("/")
     scored = group == "eval" or (group == "result" and f"eval/{rest}" not in logged)
-    return scored and name not in METRIC_COLUMNS and not name.endswith("/length")
+    return name == ANY_STEP or (scored and name not in METRIC_COLUMNS and not name.endswith("/length"))
 
 
 def _comparable(config: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +165,7 @@ def _add_evaluation(rows: list[Row], evaluation: Mapping[str, Any], seconds: flo
     step = _number(evaluation.get("step"))
     later = [row for row in rows if row["step"] >= step]
     if math.isfinite(step) and not any("eval/return" in row or "eval/success_rate" in row for row in later):
-        row = {f"eval/{name}": _number(evaluation.get(name)) for name in ("success_rate", "return")}
+        row = {f"eval/{name}": _number(evaluation.get(name)) for name in ("success_rate", "success_any_step", "return")}
         row |= {"step": step, "time/train_seconds": later[0].get("time/train_seconds", math.nan) if later else seconds}
         rows.insert(len(rows) - len(later), {key: value for key, value in row.items() if not math.isnan(value)})
 

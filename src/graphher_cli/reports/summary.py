@@ -79,6 +79,11 @@ def summarise(group: Group, threshold: float) -> Summary:
     return Summary(group, source, series, scores, final, arrivals, _notes(group, source, scores), further)
 
 
+def further_columns(summaries: Sequence[Summary]) -> list[str]:
+    """The columns of the further scores that any of the groups has."""
+    return list(dict.fromkeys(column for summary in summaries for column in summary.further))
+
+
 def ranked(summaries: Sequence[Summary]) -> list[Summary]:
     """Best first: by final success, then by steps to the threshold, then by final return."""
 

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from graphher_cli.reports.curves import logged_series
 from graphher_cli.reports.formats import MISSING, Table, duration, score, share, short_number, time_unit, with_interval
 from graphher_cli.reports.grouping import UNSET, differing_keys, natural_order
-from graphher_cli.reports.reading import Run, printable
+from graphher_cli.reports.reading import ANY_STEP, Run, is_share, printable
 from graphher_cli.reports.statistics import Estimate
-from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary
+from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary, further_columns
 from graphher_cli.runs import STATUSES
 from graphher_cli.runs.logs import OUTCOMES
 
@@ -29,6 +30,8 @@ def results(summaries: Sequence[Summary], threshold: float) -> Table:
             row["Demonstrated steps"] = short_number(_demo_steps(summary))
         if timed:
             row["Success"] = with_interval(summary.final["success"], share)
+        if ANY_STEP in further_columns(summaries):
+            row["At any step"] = with_interval(summary.further.get(ANY_STEP, Estimate()), share)
         row["Return"] = with_interval(summary.final["return"], score)
         if summary.arrivals:
             steps, seconds = summary.arrivals["steps"], summary.arrivals["seconds"]
@@ -37,22 +40,18 @@ def results(summaries: Sequence[Summary], threshold: float) -> Table:
             time = with_interval(seconds.median, lambda time: short_number(time / unit), seconds.horizon)
             row[f"Time to {threshold:g} ({unit_name})"] = time
         rows.append(row)
-    return _table(rows, missing=MISSING)
+    return Table.of(rows, missing=MISSING)
 
 
-def further_scores(summaries: Sequence[Summary]) -> Table | None:
-    """The final scores of one env's evaluation variants and info keys, or None if no run logged any."""
-    rows: list[list[str | float]] = [
-        [
-            printable(column),
-            one.label,
-            with_interval(one.further[column], share if column.endswith("/success_rate") else score),
-        ]
-        for column in dict.fromkeys(column for summary in summaries for column in summary.further)
+def further_scores(summaries: Sequence[Summary]) -> Table:
+    """The final scores of one env's evaluation variants and info keys. It has no rows if no run logged any."""
+    rows = [
+        [printable(column), one.label, with_interval(one.further[column], share if is_share(column) else score)]
+        for column in further_columns(summaries)
         for one in summaries
-        if column in one.further
+        if column in one.further and column != ANY_STEP
     ]
-    return Table(["Further score", "Group", "Final"], rows) if rows else None
+    return Table(["Further score", "Group", "Final"], rows)
 
 
 def footnotes(summaries: Sequence[Summary]) -> list[str]:
@@ -103,29 +102,38 @@ def settings(summaries: Sequence[Summary]) -> Table:
     return Table(rows[0], rows[1:])
 
 
-def run_notes(run: Run) -> str:
-    """What is unusual about a run, as one line."""
-    return "; ".join(["stopped early"] * run.stopped_early + run.notes)
+class ScoredRun(NamedTuple):
+    """A run, with its latest score by metric."""
+
+    run: Run
+    summary: Summary
+    last: dict[str, float]
 
 
-def ordered_runs(summary: Summary) -> list[tuple[Run, dict[str, float]]]:
-    """A group's runs in order of name, each with its latest score by metric."""
-    runs = [(run, {key: summary.series[key][at].last for key in METRICS}) for at, run in enumerate(summary.group.runs)]
-    return sorted(runs, key=lambda item: natural_order(item[0].name))
+def scored_runs(summaries: Sequence[Summary]) -> list[ScoredRun]:
+    """The runs group by group, and then in order of name."""
+    return [
+        ScoredRun(run, summary, {metric: summary.series[metric][index].last for metric in METRICS})
+        for summary in summaries
+        for index, run in sorted(enumerate(summary.group.runs), key=lambda pair: natural_order(pair[1].name))
+    ]
 
 
 def run_list(summaries: Sequence[Summary]) -> Table:
     """A row for each of an env's runs."""
     rows = [
         [
-            *(run.name, summary.label, run.settings.get("seed", MISSING), run.status),
-            *(short_number(run.steps), duration(run.seconds), share(last["success"]), score(last["return"])),
-            run_notes(run),
+            *(run.name, summary.label, run.settings.get("seed", MISSING), run.status, short_number(run.steps)),
+            *(duration(run.seconds), share(last["success"]), score(last["return"]), run.remarks),
         ]
-        for summary in summaries
-        for run, last in ordered_runs(summary)
+        for run, summary, last in scored_runs(summaries)
     ]
     return Table(["Run", "Group", "Seed", "Status", "Steps", "Time", "Success", "Return", "Notes"], rows)
+
+
+def unreadable_list(runs: Sequence[Run]) -> Table:
+    """A row for each run that could not be read."""
+    return Table(["Run", "Reason"], [[run.name, run.remarks] for run in runs])
 
 
 def summary_data(summaries: Sequence[Summary], threshold: float) -> Table:
@@ -137,9 +145,7 @@ def summary_data(summaries: Sequence[Summary], threshold: float) -> Table:
         row: Row = {"env": summary.group.env, "group": summary.label, "runs": len(runs)}
         row |= {f"runs_{status}": sum(run.status == status for run in runs) for status in STATUSES}
         row |= {"runs_scored": max(map(len, summary.scores.values())), "score_source": summary.source}
-        for metric in METRICS:
-            row |= _columns(metric, summary.final[metric])
-        for column, estimate in summary.further.items():
+        for column, estimate in (summary.final | summary.further).items():
             row |= _columns(column, estimate)
         row["threshold"] = threshold
         row["runs_reached"] = sum(summary.arrivals["steps"].reached) if summary.arrivals else math.nan
@@ -153,7 +159,7 @@ def summary_data(summaries: Sequence[Summary], threshold: float) -> Table:
         row["notes"] = "; ".join(summary.notes)
         row["unlabelled_differences"] = " ".join(summary.group.unlabelled)
         rows.append(row | {f"config.{key}": summary.group.settings.get(key, "") for key in keys})
-    return _table(rows)
+    return Table.of(rows)
 
 
 def run_data(summaries: Sequence[Summary], unreadable: Sequence[Run]) -> Table:
@@ -164,13 +170,12 @@ def run_data(summaries: Sequence[Summary], unreadable: Sequence[Run]) -> Table:
         | {"steps": run.steps, "demo_steps": run.demo_steps, "train_seconds": run.seconds}
         | last
         | {column: logged_series(run, column).last for column in run.further}
-        | {"git_commit": run.commit, "notes": run_notes(run)}
+        | {"git_commit": run.commit, "notes": run.remarks}
         | {"findings": " ".join(finding.kind for finding in run.findings)}
-        for summary in summaries
-        for run, last in ordered_runs(summary)
+        for run, summary, last in scored_runs(summaries)
     ]
-    rows += [{"run": run.name, "status": run.status, "notes": run_notes(run)} for run in unreadable]
-    return _table(rows)
+    rows += [{"run": run.name, "status": run.status, "notes": run.remarks} for run in unreadable]
+    return Table.of(rows)
 
 
 def comparison_data(comparisons: Sequence[Comparison]) -> Table:
@@ -191,9 +196,3 @@ def _demo_steps(summary: Summary) -> float:
 
 def _columns(name: str, estimate: Estimate) -> Row:
     return {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-
-
-def _table(rows: Sequence[Row], missing: str = "") -> Table:
-    """A column for every key of any row."""
-    header = list(dict.fromkeys(name for row in rows for name in row))
-    return Table(header, [[row.get(name, missing) for name in header] for row in rows])

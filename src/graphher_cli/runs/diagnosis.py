@@ -63,7 +63,7 @@ def findings(config: dict[str, Any], rows: Sequence[Row]) -> list[Finding]:
 def _no_updates(algo: dict[str, Any], rows: Sequence[Row]) -> Finding | None:
     steps = int(rows[-1]["step"])
     warm_up = algo.get("learning_starts") or 0
-    updates = _last(rows, "train/n_updates")  # older runs logged this only from the first update on
+    updates = _last(rows, "train/n_updates")  # Not every algorithm logs this.
     if updates or (updates is None and warm_up < steps):
         return None
     if warm_up >= steps:
