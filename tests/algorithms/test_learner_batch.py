@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from training.test_other_device import AWAY, PretendedDevice
 
 from graphher_cli import algorithms
-from graphher_cli.algorithms.minibatch import learner_names
+from graphher_cli.algorithms.sampling import learner_names
 from graphher_cli.pipelines import Piece, Pipeline
 
 KEYS = ["action", "reward", "x", "next.x", "observation.action"]

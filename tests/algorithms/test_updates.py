@@ -17,12 +17,12 @@ from torch import nn
 from toy_goal_envs import make
 
 from graphher_cli import algorithms
-from graphher_cli.algorithms.bounds import widened_bounds
 from graphher_cli.algorithms.fast.actors import GaussianActorPass
 from graphher_cli.algorithms.fast.layers import Workspace
 from graphher_cli.algorithms.fast.mlps import MlpInputs
 from graphher_cli.algorithms.fast.optimising import FusedOptimizer
 from graphher_cli.algorithms.gradients import CriticPass
+from graphher_cli.algorithms.sampling import widened_bounds
 from graphher_cli.buffers import HindsightReplayBuffer
 
 BATCH, UPDATES = 16, 6

@@ -13,16 +13,14 @@ from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
 from graphher_cli.spaces.graphs import NodeRows, Rows, graph_spaces, split
 from graphher_cli.spaces.keys import COUNTS, LINKS, NODES
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*repeats the desired goal")  # the tags do
-
 GAMMA, LIMIT, DESIRED = 0.9, 4, -1
 STRATEGIES = ["future", "final", "episode", "random", "actual", {"future": 2, "actual": 1, "final": 1}]
 
 
 @pytest.fixture(autouse=True)
-def short_study(monkeypatch):
-    """These tests are about storage and sampling, and studying every episode would take most of their time."""
-    monkeypatch.setattr("graphher_cli.goals.contract.STUDIED_STEPS", 10)
+def short_inspection(monkeypatch):
+    """These tests are about storage and sampling, and inspecting every episode would take most of their time."""
+    monkeypatch.setattr("graphher_cli.goals.contract.INSPECTED_STEPS", 10)
 
 
 class Rules(gym.Env):
@@ -71,7 +69,8 @@ class World:
         np.random.seed(seed)
         kind, options = (HindsightReplayBuffer, options | {"env": Rules()}) if her else (EpisodeReplayBuffer, options)
         self.buffer = kind(self.capacity, self.space, action, device="cpu", n_envs=n_envs, gamma=GAMMA, **options)
-        self.held, self.all = [], {}
+        self.held, self.all, self.her = [], {}, her
+        self.worst, self.longest, self.shortest_crash = 0.0, 0, np.inf
         self.open = [self.begin() for _ in range(n_envs)]
 
     def begin(self):
@@ -97,6 +96,9 @@ class World:
 
     def keep(self, episode):
         self.held.append(episode)
+        rewards = [reward(episode.achieved(step + 1), episode.desired(step + 1)) for step in range(len(episode))]
+        self.worst, self.longest = min(self.worst, *rewards), max(self.longest, len(episode))
+        self.shortest_crash = min(self.shortest_crash, len(episode) if episode.crashed else np.inf)
         while sum(map(len, self.held)) > self.capacity:
             self.held.pop(0)
 
@@ -132,7 +134,10 @@ class World:
         while steps < self.buffer.n_steps and step + steps < len(episode) and not done:
             reached = step + steps + 1
             gain = reward(episode.achieved(reached), episode.desired(reached) if goal is None else goal)
-            done = (self.ends and gain == 0) or (reached == len(episode) and episode.crashed)
+            crashed = reached == len(episode) and episode.crashed and not (self.ends and gain == 0)
+            done = crashed or (self.ends and gain == 0)
+            if crashed and self.her and self.shortest_crash < self.longest:
+                gain = self.worst / (1 - GAMMA)
             total, steps = total + GAMMA**steps * gain, steps + 1
         return total, done, steps
 

@@ -1,11 +1,13 @@
 """Pictures come back as they went in, and each frame of an episode is held once."""
 
+from types import SimpleNamespace
+
 import numpy as np
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphher_cli.buffers import frames
+from graphher_cli.buffers import EpisodeReplayBuffer, table
 from graphher_cli.buffers.episodes import EpisodeStore
 from graphher_cli.buffers.table import Table
 
@@ -38,16 +40,20 @@ def test_held_rows_survive_eviction_and_restoring(lengths):
 
 
 def test_a_stack_and_a_goal_cost_about_one_frame_a_step(monkeypatch):
-    monkeypatch.setattr(frames, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(table, "BLOCK_BYTES", 4096)
     store, random = EpisodeStore(SPACE, 500), np.random.default_rng(0)
     for _ in range(25):
         store.append(episode(50, random), 50)
     assert 1 < store.nbytes / (len(store) * np.prod(FRAME)) < 1.1
 
 
-def test_a_state_with_pixels_in_its_rows_is_restored():
-    old, table, columns = Table(SPACE), Table(SPACE, share_frames=True), episode(4, np.random.default_rng(0))
-    old.append(columns, 5)
-    table.set_state(old.get_state())
-    table.append(columns, 5)
-    assert np.array_equal(table.take(np.arange(10), ["stack"])["stack"], np.concatenate([columns["stack"]] * 2))
+def test_a_pickle_of_the_first_release_with_pixels_in_its_rows_is_migrated():
+    buffer, columns = EpisodeReplayBuffer(9, SPACE, spaces.Box(0, 1, ())), episode(4, np.random.default_rng(0))
+    buffer.store.table = Table(buffer.store.table.space)
+    buffer.add_episode(columns, [{}] * 4)
+    buffer.store.table.rings = [SimpleNamespace(start=0, parts=ring.held()) for ring in buffer.store.table.rings]
+    opened = object.__new__(EpisodeReplayBuffer)
+    opened.__setstate__(vars(buffer) | {"_rng": buffer.rng})
+    opened.add_episode(columns, [{}] * 4)
+    for key, values in opened.store.table.take(np.arange(10), list(SPACE)).items():
+        assert np.array_equal(values, np.concatenate([columns[key]] * 2))

@@ -1,5 +1,7 @@
 import copy
+import dataclasses
 import pickle
+import pickletools
 import tracemalloc
 
 import gymnasium as gym
@@ -10,12 +12,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.her import GoalSelectionStrategy
 from toy_goal_envs import filled_buffer, make, play
 
-from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer, Relay, RelayReplayBuffer
+from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer, Relay
+from graphher_cli.buffers.samplers import GoalSelection
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.errors import UsageError
-from graphher_cli.spaces.graphs import Batch
 
-pytestmark = pytest.mark.filterwarnings("error:.*(cannot tell|live state|paid for)")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:graphher_cli")
 
 
 def distances(sample):
@@ -73,45 +75,6 @@ def test_the_setting_overrules_what_real_steps_show(ends):
     sample = filled_buffer(make("Puck", ends=not ends, radius=0.3), 400, ends_on_success=ends).sample(500)
     hits = sample.dones[distances(sample) <= 0.3]
     assert (hits.mean() > 0.5) == ends  # real rows keep their real endings
-
-
-def test_dense_rewards_end_only_within_the_tolerance_seen_at_real_successes():
-    sample = filled_buffer(make("Dense", ends=True, radius=0.3), 1000).sample(1000)
-    distance = distances(sample)
-    assert sample.dones[distance < 0.27].all() and not sample.dones[distance > 0.3].any()
-
-
-def test_one_success_that_the_reward_missed_does_not_make_every_row_terminal():
-    class Generous(gym.Wrapper):
-        steps = 0
-
-        def step(self, action):
-            observation, reward, terminated, truncated, _ = self.env.step(action)
-            self.steps += 1
-            terminated |= self.steps == 250
-            return observation, reward, terminated, truncated, {"is_success": terminated}
-
-    with pytest.warns(UserWarning, match="cannot tell"):
-        sample = filled_buffer(Generous(make("Puck", ends=True, radius=0.3)), 400).sample(500)
-    assert sample.dones[sample.rewards == 0].all() and sample.dones[sample.rewards < 0].mean() < 0.02
-
-
-def test_success_reported_only_at_a_terminal_time_limit_is_no_ending_at_the_goal():
-    class Deadline(gym.Wrapper):
-        def step(self, action):
-            observation, reward, _, truncated, info = self.env.step(action)
-            return observation, reward, truncated, False, info if truncated else {}
-
-    with pytest.warns(UserWarning, match="ends_on_success=false"):
-        contract = filled_buffer(Deadline(make("Puck", radius=0.8)), 400).contract
-    assert contract.facts.ended_at_goal and not contract.ends_on_success
-
-
-def test_a_crash_ends_the_episode_and_costs_the_same_under_every_goal():
-    sample = filled_buffer(make("Cliff", radius=1e-3), 400).sample(1000)
-    fell = sample.next_observations["achieved_goal"][:, :1] > 0.6
-    assert fell.any() and torch.equal(sample.dones.bool(), fell)
-    assert torch.equal(sample.rewards, sparse(sample, 1e-3) - 5 * fell)
 
 
 def test_time_outs_bootstrap_unless_told_otherwise():
@@ -195,7 +158,7 @@ def test_plain_replay_stores_an_endless_episode_in_parts():
 
 @pytest.mark.slow
 def test_memory_and_pickles_follow_what_is_held_and_not_the_capacity(monkeypatch):
-    monkeypatch.setattr("graphher_cli.goals.contract.STUDIED_STEPS", 20)  # Tracing makes the study slow.
+    monkeypatch.setattr("graphher_cli.goals.contract.INSPECTED_STEPS", 20)  # Tracing makes the inspection slow.
     tracemalloc.start()
     buffer = filled_buffer(make("Puck", shape=(20,)), 1020, capacity=10**9)
     buffer.sample(256)
@@ -236,14 +199,6 @@ def test_diagnostics_count_relabelled_and_rewarded_rows_and_still_episodes():
     assert buffer.diagnostics() == {}
 
 
-def test_a_goal_repeated_in_the_observation_is_warned_of(recwarn):
-    for name in ("Puck", "Dials"):
-        filled_buffer(make(name), 500)
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"'observation' repeats the desired goal.*\[0, 1\]"):
-        filled_buffer(make("Leaky"), 40)
-
-
 def test_sb3s_strategy_enum_is_accepted():
     assert filled_buffer(make("Puck"), 0, goal_selection_strategy=GoalSelectionStrategy.FINAL).selection.names == [
         "final"
@@ -255,12 +210,14 @@ def test_sb3s_strategy_enum_is_accepted():
     [
         ({"goal_selection_strategy": "futur"}, "Did you mean 'future'"),
         ({"goal_selection_strategy": {"future": 0}}, "not all 0"),
-        ({"horizon": 0}, "horizon must be 1 or more"),
-        ({"relabel": "never"}, "relabel must be"),
-        ({"priority_share": 2}, "between 0 and 1"),
+        ({"horizon": 0}, "horizon=0"),
+        ({"relabel": "never"}, "relabel=.never"),
+        ({"priority_share": 2}, "priority_share=2"),
         ({"n_steps": 3}, "gamma"),
         ({"goal_parts": [[0], [2]]}, "goal_parts must be lists of indices.*size is 2"),
         ({"goal_parts": [[0]], "relabel": "episode_end"}, "goal_parts needs relabel=sample"),
+        ({"relay": Relay([0, 5])}, r"relay\.effector"),
+        ({"relay": Relay([0, 1], grip_action=2)}, "Use 0 to 1"),
         ({}, "The buffer is empty"),
     ],
 )
@@ -276,7 +233,7 @@ def relay_buffer(n_steps=1, crash=False, **relay):
         100, env.observation_space, env.action_space, env, "cpu", n_steps=n_steps, gamma=0.5,
         relay=Relay(effector=[0, 1], **relay),
     )  # fmt: skip
-    buffer._rng = np.random.default_rng(0)
+    buffer.rng = np.random.default_rng(0)
     states = [
         {
             "observation": np.float32([[x, 0]]),
@@ -322,45 +279,42 @@ def test_two_step_relay_rows_with_a_crash_match_a_hand_calculation():
     }
 
 
-def test_the_relay_guides_exploration_only_while_the_effector_is_far_from_the_object():
-    batch = Batch(
-        observation=torch.tensor([[0.0, 0], [1.99, 0]]),
-        achieved_goal=torch.tensor([[2.0, 0], [2, 0]]),
-        desired_goal=torch.tensor([[9.0, 0], [9, 0]]),
-    )
-    task = relay_buffer(guide_share=1).exploration_task(batch)
-    assert [task[key][:, 0].tolist() for key in ("helper", "achieved_goal", "desired_goal")] == [[1, 0], [0, 2], [2, 9]]
-    assert not relay_buffer(guide_share=0).exploration_task(batch)["helper"].any()
+def test_a_second_helper_task_takes_its_own_share_and_number():
+    class Home:
+        share = 0.2
+
+        def achieved(self, rows):
+            return rows["observation"]
+
+        def desired(self, rows):
+            return np.zeros_like(rows["observation"])
+
+        def is_met(self, achieved, goals):
+            return np.abs(achieved - goals).max(1) < 0.5
+
+    buffer = relay_buffer(share=0.3)
+    buffer.rewards.helpers += (Home(),)
+    sample = buffer.sample(4000)
+    tasks = sample.observations["helper"][:, 0].long()
+    assert np.bincount(tasks) / 4000 == pytest.approx([0.5, 0.3, 0.2], abs=0.03)
+    assert set(sample.observations["desired_goal"][tasks == 2, 0].tolist()) == {0, 1, 2, 3}
+    assert torch.equal(sample.rewards, sparse(sample, 0.1))
 
 
-def test_the_relay_leaves_alone_a_gripper_that_is_to_let_go_of_its_placed_object():
-    batch = Batch(
-        observation=torch.zeros(2, 2),
-        achieved_goal=torch.tensor([[2.0, 0], [2, 0]]),
-        desired_goal=torch.tensor([[2.0, 0], [9, 0]]),
-        clinging=torch.zeros(2, 1),
-    )
-    relay, rng = Relay([0, 1], guide_share=1, grip_action=2, grip_share=1), np.random.default_rng(0)
-    assert relay.guide(batch, rng)["helper"][:, 0].tolist() == [0, 1]
-    assert relay.grip(batch, np.zeros((2, 3)), 0)[:, 2].tolist() == [0, 1]
-    assert Relay([0, 1], guide_share=1).guide(batch, rng)["helper"].all()
+def test_one_draw_takes_two_sets_of_goals():
+    buffer = filled_buffer(make("Puck"))
+    draw = buffer.sampler.draw(200)
+    samplers = (dataclasses.replace(buffer.sampler, selection=GoalSelection(n), share=1) for n in ("final", "random"))
+    first, second = (buffer.to_samples(sampler.transitions(draw)) for sampler in samplers)
+    assert torch.equal(first.observations["observation"], second.observations["observation"])
+    assert [len(sample.observations["desired_goal"].unique(dim=0)) > 10 for sample in (first, second)] == [False, True]
+    assert all(torch.equal(sample.rewards, sparse(sample, 0.1)) for sample in (first, second))
 
 
-def test_a_gripping_relay_closes_the_fingers_at_the_object_and_opens_them_elsewhere():
-    batch = Batch(observation=torch.tensor([[0.0, 0], [1.99, 0]]), achieved_goal=torch.tensor([[2.0, 0], [2, 0]]))
-    gripped = Relay([0, 1], grip_action=2, grip_closes=1, grip_share=1).grip(batch, np.zeros((2, 3)), 0)
-    assert gripped.tolist() == [[0, 0, -1], [0, 0, 1]]
-    for half_life, acts in ((10, False), (None, True)):
-        relay = Relay([0, 1], grip_action=2, grip_share=1, grip_half_life=half_life)
-        assert relay.grip(batch, np.zeros((2, 3)), step=1000).any() == acts
-    assert not Relay([0, 1], grip_action=2, grip_share=0).grip(batch, np.zeros((2, 3)), 0).any()
-    with pytest.raises(UsageError, match="Use 0 to 2"):
-        Relay([0, 1], grip_action=3).grip(batch, np.zeros((2, 3)), 0)
-
-
-def test_a_relay_effector_outside_the_observation_is_refused():
-    with pytest.raises(UsageError, match=r"relay\.effector"):
-        filled_buffer(make("Puck"), 0, RelayReplayBuffer, relay=Relay(effector=[0, 5]))
+def test_a_pickle_names_no_class_of_ours_but_public_ones():
+    codes = pickletools.genops(pickle.dumps(relay_buffer(), protocol=3))
+    names = {text.split()[1] for op, text, _ in codes if op.name == "GLOBAL" and "graphher" in text}
+    assert names == {"HindsightReplayBuffer", "Objects", "Relay"}
 
 
 @pytest.mark.parametrize(("still_distance", "share"), [(1e-3, 0), (10, 1)])

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer, table
+from graphher_cli.errors import UsageError
 from graphher_cli.runs.tree import load_tree, save_tree
-from graphher_cli.spaces.keys import KeyClash
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=20)
 STEPS, EPISODE, CAPACITY, STOP = 14, 4, 10, 13  # The ring wraps, and the checkpoint falls inside an episode.
@@ -153,7 +153,7 @@ def test_consuming_a_state_frees_each_part_before_the_next_is_copied(monkeypatch
     assert np.array_equal(restored.items, ring.items)  # It has its spare room too, so it need not grow at once.
 
 
-def test_an_observation_key_that_the_buffer_uses_itself_is_named():
+def test_an_observation_key_that_the_buffer_uses_itself_is_refused():
     box = spaces.Box(0, 1, ())
-    with pytest.warns(KeyClash, match=r"replay buffer uses the key 'step\.reward'"):
+    with pytest.raises(UsageError, match=r"replay buffer uses the key 'step\.reward'"):
         EpisodeReplayBuffer(10, spaces.Dict({"step.reward": box}), box)

@@ -94,10 +94,14 @@ def test_whole_number_goals_survive_vec_normalize_over_workers(workers):
     assert np.array_equal(raw, stored_rows(VecNormalize(workers("Dials", kind="bytes"), clip_obs=1e6)))
 
 
-def test_a_last_observation_that_vec_normalize_clipped_in_a_worker_is_warned_of(workers):
-    model = build(SAC, VecNormalize(workers("Puck", radius=9), clip_obs=0.1), learning_starts=100)
-    with pytest.warns(UserWarning, match="Raise clip_obs"):
-        model.learn(40)
+def test_a_last_step_whose_goal_vec_normalize_clipped_in_a_worker_is_left_out_or_refused(workers):
+    def learnt(name, keys=None):
+        env = VecNormalize(workers(name), clip_obs=0.1, norm_obs_keys=keys)
+        return build(SAC, env, learning_starts=1000).learn(200 if name == "Cliff" else 40).replay_buffer
+
+    assert (learnt("Puck").size(), learnt("Puck", ["observation"]).size()) == (38, 40)
+    with pytest.raises(UsageError, match="Raise clip_obs"):
+        learnt("Cliff")
 
 
 def test_overlap_never_asks_a_stepping_worker_for_rewards(workers):

@@ -1,9 +1,12 @@
+import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium import spaces
 from tiny_runs import rows, train, trained, unregistered
 from toy_part_envs import Columns
 
-from graphher_cli.envs.goal_wrapper import GoalWrapper, Place
+from graphher_cli.envs.goal_wrapper import GoalWrapper, Place, charge_early_endings
+from graphher_cli.spaces.keys import ENV_REWARD
 
 PLACES = {
     "columns": (Place(columns=[1, 2]), Place(columns=[-2, -1])),
@@ -46,3 +49,38 @@ def test_hindsight_applies_with_nothing_else_said():
 def test_a_wrong_place_is_refused(goals, message, capsys):
     assert train("run", unregistered("Columns", "td3", "mlp", f"env.goal={{{goals},tolerance:0.1}}")) == 2
     assert message in capsys.readouterr().err
+
+
+class Ledge(gym.Env):
+    """Walk along a line to a goal. Falling off its low end costs 3, and `success` is given only on success."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.state = np.float32([0, 2])
+        return self.state, {}
+
+    def step(self, action):
+        self.state = self.state + np.float32([action[0], 0])
+        fell, won = self.state[0] < -0.5, self.state[0] == 2
+        return self.state, -3.0 if fell else 0.5, fell or won, False, {"success": True} if won else {}
+
+
+gym.register("Ledge-v0", Ledge)
+
+
+def walk(moves, gamma=0.9, limit=10):
+    env = GoalWrapper(gym.make("Ledge-v0", limit, True), Place(columns=[0]), Place(columns=[1]), 0.1)
+    env = charge_early_endings(env, gamma, None)
+    env.reset()
+    return [env.step([move]) for move in moves]
+
+
+def test_every_step_has_the_envs_own_reward_and_one_success_flag():
+    infos = [step[4] for step in walk([1, 1])]
+    assert [(info["is_success"], info[ENV_REWARD]) for info in infos] == [(False, 0.5), (True, 0.5)]
+
+
+def test_without_hindsight_only_an_early_ending_away_from_the_goal_is_charged():
+    assert [walk(moves)[-1][1] for moves in ([-1], [0, -1], [1, 1])] == pytest.approx([-10, -10, 0])
+    assert walk([0, -1], limit=2)[-1][1] == -1

@@ -40,8 +40,7 @@ def test_mazes_pay_zero_or_one_and_end_as_they_are_told(env_id, continuing):
 
 def test_a_maze_that_moves_its_goal_on_success_passes_the_contract():
     env = make_env("PointMaze_Open-v3", {"reset_target": True, "maze_map": [[1] * 4, [1, 0, 0, 1], [1] * 4]}, 300)
-    with pytest.warns(UserWarning, match="desired_goal of the next observation"):
-        buffer = filled_buffer(env, 900)
+    buffer = filled_buffer(env, 900)
     goals = buffer.store.table.rows.held()[0]["desired_goal"]
     assert len(np.unique(goals, axis=0)) > 3
     assert not assert_rewards_match_single_calls(env, buffer).dones.any()

@@ -6,7 +6,6 @@ import pytest
 from gymnasium import spaces
 
 from graphher_cli.buffers import HindsightReplayBuffer
-from graphher_cli.goals.selection import GoalReferences
 from graphher_cli.spaces.graphs import NodeRows, graph_spaces
 from graphher_cli.spaces.keys import COUNTS
 
@@ -62,10 +61,3 @@ def test_one_objects_goal_is_replaced_and_the_others_keep_theirs(goal, parts, n_
     if n_steps == 2:
         expected += 0.5 * (-3.0 + (place == steps + 2)) * (steps + 2 <= LENGTH)
     assert np.array_equal(sample.rewards[:, 0], expected)
-
-
-def test_goal_references_are_stored_as_format_1_stored_them():
-    references = GoalReferences.unpacked(np.array([14, 15, -1]))
-    assert references.rows.tolist() == [7, 7, -1]
-    assert references.desired[:2].tolist() == [False, True]
-    assert references.packed().tolist() == [14, 15, -1]

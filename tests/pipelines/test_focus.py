@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.focus import Focus
+from graphher_cli.spaces.keys import GOAL_COST, STEP_COST, TASK_CHANGED
 
 FAR_AWAY = [1, 1, 1]
 
@@ -19,21 +20,21 @@ def focus_on(count, **arguments):
     return piece
 
 
-def shown(piece, effector, positions, goals, call):
+def viewed(piece, effector, positions, goals, call):
     parts = {"observation": [effector, *positions], "achieved_goal": positions, "desired_goal": goals}
     return piece.forward({key: torch.tensor(rows).float().reshape(1, -1) for key, rows in parts.items()}, call)
 
 
 def turn(effector, positions, goals, **arguments):
-    view = shown(focus_on(len(goals), **arguments), effector, positions, goals, Call())
+    view = viewed(focus_on(len(goals), **arguments), effector, positions, goals, Call())
     return int((torch.tensor(positions) - view["achieved_goal"]).norm(dim=1).argmin())
 
 
 def explored(states, goals, **arguments):
-    """The views of an exploring episode through (effector, positions) `states`."""
+    """The observations and infos of an exploring episode through (effector, positions) `states`."""
     piece, history = focus_on(len(goals), **arguments), {}
     calls = (Call(exploring=True, history=history, episode_start=torch.tensor([not t])) for t in range(len(states)))
-    return [shown(piece, *state, goals, call) for state, call in zip(states, calls, strict=True)]
+    return [viewed(piece, *state, goals, call) | call.info for state, call in zip(states, calls, strict=True)]
 
 
 def test_a_tower_is_built_from_below_and_a_turn_lasts_until_the_fingers_are_clear():
@@ -66,18 +67,18 @@ def test_knocking_a_placed_object_off_its_goal_costs_more_than_moving_a_loose_on
     goals = [[0.5, 0, 0], [0, 0, 0.05]]
     states = [(FAR_AWAY, [[0.3, 0, 0], [x, 0, 0.05]]) for x in (start, start + 0.06, start + 0.06)]
     views = explored(states, goals, care=0.5, setback=7)
-    assert [view["disturbance"].item() for view in views] == pytest.approx([0, cost, 0], abs=1e-5)
+    assert [view[STEP_COST].item() for view in views] == pytest.approx([0, cost, 0], abs=1e-5)
 
 
 @pytest.mark.parametrize(("release", "cost"), [(False, 2), (True, 0)])
 def test_an_object_may_rise_only_if_the_effector_can_hold_it(release, cost):
     views = explored([(FAR_AWAY, [[0, 0, z]]) for z in (0, 0.01, 0)], [[0.5, 0, 0]], release=release)
-    assert [view["disturbance"].item() for view in views] == pytest.approx([0, cost, 0], abs=1e-5)
+    assert [view[STEP_COST].item() for view in views] == pytest.approx([0, cost, 0], abs=1e-5)
 
 
 def test_leaving_an_object_upward_costs_less_than_leaving_it_sideways():
     states = [(effector, [[0, 0, 0]]) for effector in ([0, 0, 0], [0.05, 0, 0], [0, 0, 0.05], [0, 0, 0.2])]
-    at_it, sideways, upward, clear = (view["clinging"].item() for view in explored(states, [[0, 0, 0]], release=True))
+    at_it, sideways, upward, clear = (view[GOAL_COST].item() for view in explored(states, [[0, 0, 0]], release=True))
     assert at_it > sideways > upward > clear == 0
 
 
@@ -86,4 +87,9 @@ def test_an_exploring_turn_passes_two_steps_late():
     states = [(FAR_AWAY, [[x, 0, 0], [0.5, 0, 0]]) for x in (0.2, 0, 0, 0, 0)]
     views = explored(states, goals, release=True)
     assert [view["achieved_goal"][0, 0].item() for view in views] == pytest.approx([0.2, 0, 0, 0.5, 0.5])
-    assert [view["focus_moved"].item() for view in views] == [0, 0, 0, 1, 0]
+    assert [view[TASK_CHANGED].item() for view in views] == [0, 0, 0, 1, 0]
+
+
+def test_the_observation_holds_none_of_the_learners_costs():
+    view = viewed(focus_on(1, release=True), FAR_AWAY, [[0, 0, 0]], [[0, 0, 0]], Call(exploring=True))
+    assert set(view) == {"observation", "achieved_goal", "desired_goal", "neighbours"}

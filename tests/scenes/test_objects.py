@@ -14,7 +14,7 @@ from graphher_cli.cli.main import exit_status
 from graphher_cli.composing.composer import Composer
 from graphher_cli.envs.factory import make_env
 from graphher_cli.errors import UsageError
-from graphher_cli.goals.objects import Objects
+from graphher_cli.goals.rewards import Objects
 
 STACK, REARRANGE = "graphher/FetchStack-v0", "graphher/FetchRearrange-v0"
 SHORT = ("buffer=her", "total_steps=120", "n_envs=1", "eval.episodes=0", "algo.learning_starts=100", "curriculum=[]")

@@ -1,6 +1,7 @@
 """The actions that an off-policy algorithm takes while it trains."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,39 +9,112 @@ import torch
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
+from graphher_cli.buffers import HindsightReplayBuffer, Relay
 from graphher_cli.spaces.graphs import Batch, pad_rows, row_shape
-from graphher_cli.spaces.keys import COUNTS, NODES
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, HELPER, NODES
+
+
+@dataclass
+class Explorer:
+    """Turns a policy's actions into exploring ones, by noise and random actions. Actions are (rows, values) in [-1, 1].
+
+    A subclass adds guidance: other goals for the policy in `task`, or actions of its own in `steer`.
+    """
+
+    noise: float = 0.0
+    random_share: float = 0.0
+
+    def task(self, batch: Batch) -> Batch:
+        """The observations that the policy chooses its actions for."""
+        return batch
+
+    def perturb(self, actions: np.ndarray, rows_per_env: np.ndarray) -> np.ndarray:
+        """Adds Gaussian noise, and replaces all the rows of some envs by random actions."""
+        if self.noise:
+            actions = actions + np.random.normal(0, self.noise, actions.shape)
+        if self.random_share:
+            at_random = np.repeat(np.random.random(len(rows_per_env)) < self.random_share, rows_per_env)
+            actions[at_random] = np.random.uniform(-1, 1, actions[at_random].shape)
+        return actions
+
+    def steer(self, batch: Batch, actions: np.ndarray, step: int) -> np.ndarray:
+        """Has the last word on the actions at a run's `step`, the random ones before learning starts included."""
+        return actions
+
+
+@dataclass(kw_only=True)
+class RelayExplorer(Explorer):
+    """Also leads the effector to the object by the relay's helper task, and works its fingers."""
+
+    relay: Relay
+    rng: np.random.Generator
+
+    def task(self, batch: Batch) -> Batch:
+        """Sets the helper task in a share of the observations whose effector is far from the object."""
+        relay = self.relay
+        effector, target = relay.achieved(batch), relay.desired(batch)
+        drawn = torch.from_numpy((self.rng.random(len(target)) < relay.guide_share) & ~self._letting_go(batch))
+        is_far = (effector - target).norm(dim=1, keepdim=True) > relay.guide_distance
+        helper = drawn[:, None].to(target.device) & is_far
+        guided = Batch(batch | {HELPER: helper.float()})
+        guided[ACHIEVED_GOAL] = torch.where(helper, effector, batch[ACHIEVED_GOAL])
+        guided[DESIRED_GOAL] = torch.where(helper, target, batch[DESIRED_GOAL])
+        return guided
+
+    def steer(self, batch: Batch, actions: np.ndarray, step: int) -> np.ndarray:
+        """In a share of the actions, closes the fingers at the object and opens them elsewhere.
+
+        A lift needs them shut for several steps on end, which independent noise hardly ever brings about.
+        """
+        relay = self.relay
+        if relay.grip_action is None:
+            return actions
+        distance = (relay.achieved(batch) - relay.desired(batch)).norm(dim=1).cpu().numpy()
+        reflex = np.where(distance < relay.guide_distance / 2, relay.grip_closes, -relay.grip_closes)
+        share = relay.grip_share * 0.5 ** (step / (relay.grip_half_life or math.inf))
+        drawn = (np.random.random(len(actions)) < share) & ~self._letting_go(batch)
+        actions[drawn, relay.grip_action] = reflex[drawn]
+        return actions
+
+    def _letting_go(self, batch: Batch) -> np.ndarray:
+        """Whether each object is placed and is to be left, so that the relay must not interfere.
+
+        A hand that is steered back would topple its work, and n-step returns would blame that on its leaving.
+        """
+        if not self.relay.release:
+            return np.zeros(len(batch[ACHIEVED_GOAL]), bool)
+        return (batch[DESIRED_GOAL] - batch[ACHIEVED_GOAL]).norm(dim=1).cpu().numpy() <= self.relay.guide_distance / 2
 
 
 class Exploration(OffPolicyAlgorithm):
-    """The part of `TunedOffPolicy` that adds noise, random actions and a relay's guidance to the policy's actions."""
+    """The part of `TunedOffPolicy` that chooses actions with an `Explorer`."""
 
     policy: Any
     _last_obs: Any
     exploration_noise = random_action_share = 0.0
 
+    @property
+    def explorer(self) -> Explorer:
+        """The explorer that the model's present arguments ask for. A relay's draws from the buffer's generator."""
+        buffer = self.replay_buffer
+        if isinstance(buffer, HindsightReplayBuffer) and buffer.relay is not None:
+            return RelayExplorer(self.exploration_noise, self.random_action_share, relay=buffer.relay, rng=buffer.rng)
+        return Explorer(self.exploration_noise, self.random_action_share)
+
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Noise and random actions are drawn for real nodes only, so padding never changes a run."""
-        policy = self.policy
+        policy, explorer = self.policy, self.explorer
         batch = policy.to_batch(self._last_obs)
-        nodes = self._last_obs[COUNTS][:, 0] if policy.per_node else 1
+        rows = self._last_obs[COUNTS][:, 0] if policy.per_node else np.ones(n_envs, int)
         if self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
-            rows = int(np.sum(nodes)) if policy.per_node else n_envs
-            scaled = np.random.uniform(-1, 1, (rows, math.prod(row_shape(self.action_space))))
+            scaled = np.random.uniform(-1, 1, (rows.sum(), math.prod(row_shape(self.action_space))))
         else:
-            scaled = self._greedy(batch)
-            if self.exploration_noise:
-                scaled = scaled + np.random.normal(0, self.exploration_noise, scaled.shape)
-            if self.random_action_share:
-                at_random = np.repeat(np.random.random(n_envs) < self.random_action_share, nodes)
-                scaled[at_random] = np.random.uniform(-1, 1, scaled[at_random].shape)
-        if isinstance(self.replay_buffer, HindsightReplayBuffer) and self.replay_buffer.relay is not None:
-            scaled = self.replay_buffer.relay.grip(batch, scaled, self.num_timesteps)
+            scaled = explorer.perturb(self._greedy(batch), rows)
+        scaled = explorer.steer(batch, scaled, self.num_timesteps)
         if policy.per_node:
-            scaled = pad_rows(torch.from_numpy(scaled), torch.tensor(nodes), self._last_obs[NODES].shape[1]).numpy()
+            scaled = pad_rows(torch.from_numpy(scaled), torch.tensor(rows), self._last_obs[NODES].shape[1]).numpy()
         scaled = scaled.reshape(n_envs, *self.action_space.shape or ())
         if action_noise is not None:
             scaled = scaled + action_noise()
@@ -48,8 +122,7 @@ class Exploration(OffPolicyAlgorithm):
         return policy.unscale_action(scaled), scaled
 
     def _greedy(self, batch: Batch) -> np.ndarray:
-        """The policy's own actions in [-1, 1], for the goals that the buffer wants explored."""
-        if isinstance(self.replay_buffer, EpisodeReplayBuffer):
-            batch = self.replay_buffer.exploration_task(batch)
+        """The policy's own actions in [-1, 1], for the explorer's task."""
         with torch.no_grad():
-            return self.policy.scaled_action(batch, deterministic=False, exploring=True).cpu().numpy()
+            actions = self.policy.scaled_action(self.explorer.task(batch), deterministic=False, exploring=True)
+        return actions.cpu().numpy()

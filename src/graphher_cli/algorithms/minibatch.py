@@ -1,12 +1,10 @@
 """What the off-policy losses take and give."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from graphher_cli.spaces.keys import ACTION, NEXT, OBSERVATION, REWARD
 
 NEARLY_ONE = 1 - 1e-7  # the largest action whose atanh is taken
 
@@ -24,22 +22,6 @@ class Minibatch(NamedTuple):
     def td_target(self, next_value: Tensor) -> Tensor:
         """rewards + discounts × next_value."""
         return torch.addcmul(self.rewards, self.discounts, next_value)
-
-
-def learner_names(keys: Collection[str]) -> dict[str, str]:
-    """The name under which learner pieces see each key of the observation.
-
-    It is the key itself, unless the transition has another use for that: the action, the reward, or a key of the next
-    observation. Then it has the prefix `observation.`, as many times as make it unique.
-    """
-    ours = {ACTION, REWARD, *(NEXT + key for key in keys)}
-    names: dict[str, str] = {}
-    for key in keys:
-        name = key
-        while key in ours and (name in keys or NEXT + name in keys or name in names.values()):
-            name = f"{OBSERVATION}.{name}"
-        names[key] = name
-    return names
 
 
 # A scalar to minimise, and scalar metrics by name. Each metric is logged as train/NAME, and may be a function that

@@ -1,16 +1,22 @@
-"""Makes the minibatches of a series of updates from a buffer's samples."""
+"""Makes the minibatches of a series of updates, from a buffer's samples and any demonstrations."""
 
+import copy
 import math
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from torch import Tensor
 
-from graphher_cli.algorithms.bounds import UNBOUNDED, BoundedTargets
+from graphher_cli.algorithms.cloning import RECENT_EPISODES, Cloning
 from graphher_cli.algorithms.common import PipelineAlgorithm
-from graphher_cli.algorithms.demonstrated import DemonstrationLearning
-from graphher_cli.algorithms.minibatch import Minibatch, learner_names
+from graphher_cli.algorithms.fast.optimising import restart_optimizer
+from graphher_cli.algorithms.minibatch import Minibatch
+from graphher_cli.buffers import HindsightReplayBuffer
+from graphher_cli.buffers.demonstrations import Demonstrations
 from graphher_cli.pipelines import Call
 from graphher_cli.spaces.features import as_dict_space
 from graphher_cli.spaces.graphs import NodeRows, Rows
@@ -18,6 +24,104 @@ from graphher_cli.spaces.keys import ACTION, COUNTS, NEXT, OBSERVATION, REWARD
 
 GATHER_ROWS = 8192  # transitions sampled at once: enough to spread the overhead, and few enough for the CPU's cache
 GATHER_BYTES = 2**27  # fewer are sampled if their observations would take more than this
+UNBOUNDED = (-math.inf, math.inf)
+NO_VALUES_SEEN = (math.inf, -math.inf)
+
+
+def widened_bounds(bounds: tuple[float, float], rewards: Tensor, discounts: Tensor) -> tuple[float, float]:
+    """The range that Q-values can have, given these transitions as well as those behind `bounds`.
+
+    Repeating one transition for ever is worth reward / (1 - discount), which at an episode's end is the
+    reward alone. Every value is a weighted mean of such terms, whatever the env's rewards and endings.
+    """
+    if (discounts >= 1).any():
+        return UNBOUNDED
+    low, high = (rewards / (1 - discounts)).aminmax()
+    return min(bounds[0], low.item()), max(bounds[1], high.item())
+
+
+class BoundedTargets(OffPolicyAlgorithm):
+    """The part of `TunedOffPolicy` that keeps `value_bounds`."""
+
+    bound_targets = False
+    value_bounds = NO_VALUES_SEEN
+    _bounds_end_at_goal = False
+
+    def _update_bounds(self, rewards: Tensor, discounts: Tensor) -> None:
+        buffer = self.replay_buffer
+        ends_at_goal = isinstance(buffer, HindsightReplayBuffer) and bool(buffer.contract.ends_on_success)
+        if ends_at_goal != self._bounds_end_at_goal:
+            # The first real success has n_demo that episodes end at the goal. The old bounds allow the value of
+            # staying there for ever, which would linger and make the policy avoid the goal.
+            self.value_bounds = NO_VALUES_SEEN
+            self._bounds_end_at_goal = ends_at_goal
+        self.value_bounds = widened_bounds(self.value_bounds, rewards, discounts)
+
+    def _bounded(self, targets: Tensor) -> Tensor:
+        return targets.clamp(*self.value_bounds) if self.bound_targets else targets
+
+    def bounded_target(self, target: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """With `bound_targets`, clamps Q-targets to `value_bounds`. Its metric is the share that this changes."""
+        bounded = self._bounded(target)
+        metrics = {"targets_at_clamp_share": lambda: (bounded != target).float().mean()}
+        return bounded, metrics if self.bound_targets else {}
+
+
+class DemonstrationLearning(OffPolicyAlgorithm):
+    """The part of `TunedOffPolicy` that samples demonstrations, and decides which of them are cloned."""
+
+    policy: Any
+    replay_buffer: Any
+    # `learn_from` sets these.
+    demonstrations: Demonstrations | None = None
+    demonstrated_share = 0.0
+    cloning: Cloning | None = None
+    pretrain_updates = 0
+    # While cloning: each env's return so far, and those of the last episodes.
+    _open_returns: Any = 0.0
+    _recent_returns: tuple[float, ...] = ()
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "demonstrations", "demonstrated_share", "cloning", "pretrain_updates"]
+
+    def learn_from(
+        self, demonstrations: Demonstrations, share: float, cloning: Cloning | None, pretrain_updates: int
+    ) -> None:
+        """Fills `share` of each batch with demonstrations, and makes `pretrain_updates` on them before any step."""
+        self.demonstrations, self.demonstrated_share = demonstrations, share
+        self.cloning, self.pretrain_updates = cloning, pretrain_updates
+        if demonstrations.facts is not None:  # Relabelling needs them before the env has n_demo any.
+            self.replay_buffer.contract.set_state(copy.deepcopy(demonstrations.facts))
+
+    def _sample(self, count: int, size: int) -> tuple[Any, Any]:
+        """The transitions of `count` minibatches end to end, and each minibatch's `to_clone`."""
+        n_demo = math.ceil(self.demonstrated_share * size) if self.num_timesteps else size
+        if self.demonstrations is None or not n_demo:
+            return self.replay_buffer.sample(count * size, env=self._vec_normalize_env), [None] * count
+        to_beat = math.inf if self.cloning is None else self._return_to_beat()
+        sample, returns = self.demonstrations.mixed_sample(self.replay_buffer, count, size, n_demo, to_beat < math.inf)
+        if self.cloning is None:
+            return sample, [None] * count
+        return sample, (returns > to_beat) * self.cloning.fading(self.num_timesteps)
+
+    def _return_to_beat(self) -> float:
+        assert self.cloning is not None and self.demonstrations is not None
+        return self.cloning.return_to_beat(self.demonstrations.returns, self._recent_returns)
+
+    def _store_transition(
+        self, buffer: Any, action: Any, observation: Any, rewards: Any, dones: Any, infos: Any
+    ) -> None:
+        super()._store_transition(buffer, action, observation, rewards, dones, infos)
+        if self.cloning is None:
+            return
+        self._open_returns = self._open_returns + rewards.astype(float)
+        if dones.any():
+            before = self._return_to_beat()
+            self._recent_returns = (*self._recent_returns, *self._open_returns[dones].tolist())[-RECENT_EPISODES:]
+            self._open_returns[dones] = 0
+            if before < self._return_to_beat() == math.inf:
+                # Cloning has stopped. Adam remembers its large gradients, and would freeze the actor for long.
+                restart_optimizer(self.policy.actor.optimizer)
 
 
 class Minibatches(BoundedTargets, DemonstrationLearning, PipelineAlgorithm, OffPolicyAlgorithm):
@@ -46,6 +150,10 @@ class Minibatches(BoundedTargets, DemonstrationLearning, PipelineAlgorithm, OffP
     def _minibatches(self, count: int, size: int) -> list[Minibatch]:
         """Samples `count` minibatches of `size` transitions at once, with one pass through the pipelines."""
         sample, to_clone = self._sample(count, size)
+        return self._as_minibatches(sample, size, to_clone)
+
+    def _as_minibatches(self, sample: Any, size: int, to_clone: Sequence[Tensor | None]) -> list[Minibatch]:
+        """Turns a buffer's `sample` into the networks' inputs, and cuts it into one minibatch for each `to_clone`."""
         now, after = (
             {key: v.float() if v.dtype == torch.float64 else v for key, v in o.items()}
             if isinstance(o, dict)
@@ -67,7 +175,7 @@ class Minibatches(BoundedTargets, DemonstrationLearning, PipelineAlgorithm, OffP
         call = Call(learning=True)
         inputs = policy.minibatch_inputs(policy.pipeline.forward(now, call), size)
         actions = policy.pipeline.action_to_network(actions, call)
-        rows = now[COUNTS][:, 0].reshape(count, size).sum(1).tolist() if policy.per_node else size
+        rows = now[COUNTS][:, 0].reshape(-1, size).sum(1).tolist() if policy.per_node else size
         next_inputs = policy.minibatch_inputs(policy.pipeline.forward(after, Call()), size)
         parts = (inputs, actions.split(rows), next_inputs, rewards.split(size), discounts.split(size))
         return [Minibatch(*part) for part in zip(*parts, to_clone, strict=True)]
@@ -77,3 +185,19 @@ class Minibatches(BoundedTargets, DemonstrationLearning, PipelineAlgorithm, OffP
         leaves = [leaf for leaf in as_dict_space(self.observation_space).values() if not isinstance(leaf, Rows)]
         size = sum(math.prod(leaf.shape or ()) * min(np.dtype(leaf.dtype).itemsize, 4) for leaf in leaves)
         return min(GATHER_ROWS, GATHER_BYTES // max(2 * size, 1))
+
+
+def learner_names(keys: Collection[str]) -> dict[str, str]:
+    """The name under which learner pieces see each key of the observation.
+
+    It is the key itself, unless the transition has another use for that: the action, the reward, or a key of the next
+    observation. Then it has the prefix `observation.`, as many times as make it unique.
+    """
+    ours = {ACTION, REWARD, *(NEXT + key for key in keys)}
+    names: dict[str, str] = {}
+    for key in keys:
+        name = key
+        while key in ours and (name in keys or NEXT + name in keys or name in names.values()):
+            name = f"{OBSERVATION}.{name}"
+        names[key] = name
+    return names

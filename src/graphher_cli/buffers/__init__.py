@@ -2,8 +2,8 @@
 
 from graphher_cli.buffers.graph_rollout import GraphRolloutBuffer
 from graphher_cli.buffers.hindsight import HindsightReplayBuffer
-from graphher_cli.buffers.relay import RelayReplayBuffer
 from graphher_cli.buffers.replay import EpisodeReplayBuffer
 from graphher_cli.goals.relay import Relay
+from graphher_cli.goals.rewards import Objects
 
-__all__ = ["EpisodeReplayBuffer", "GraphRolloutBuffer", "HindsightReplayBuffer", "Relay", "RelayReplayBuffer"]
+__all__ = ["EpisodeReplayBuffer", "GraphRolloutBuffer", "HindsightReplayBuffer", "Objects", "Relay"]

@@ -36,27 +36,27 @@ class Demonstrations(NamedTuple):
         return cls(**state)._replace(store=store)
 
     def mixed_sample(
-        self, buffer: EpisodeReplayBuffer, count: int, size: int, shown: int, shuffle_echoes: bool = False
+        self, buffer: EpisodeReplayBuffer, count: int, size: int, n_demo: int, shuffle_echoes: bool = False
     ) -> tuple[Any, Tensor]:
-        """`count` batches of `size` transitions end to end, each of which ends in `shown` demonstrated ones.
+        """`count` batches of `size` transitions end to end, each of which ends in `n_demo` demonstrated ones.
 
-        It also gives the (count, shown, 1) returns of those transitions' episodes. Both kinds of transition are drawn
+        It also gives the (count, n_demo, 1) returns of those transitions' episodes. Both kinds of transition are drawn
         and relabelled by `buffer`'s own methods and random generator. With `shuffle_echoes`, each demonstrated step
         starts from another one's echoes, so that they say nothing about its action.
         """
-        demonstrated = buffer.with_store(self.store).sample(count * shown)
-        returns = demonstrated.observations.pop(EPISODE_RETURN).reshape(count, shown, 1)
+        demonstrated = buffer.with_store(self.store).sample(count * n_demo)
+        returns = demonstrated.observations.pop(EPISODE_RETURN).reshape(count, n_demo, 1)
         del demonstrated.next_observations[EPISODE_RETURN]
         for key, columns in (self.echoes or {}).items() if shuffle_echoes else ():
             values = demonstrated.observations[key]
             values[:, columns] = values[:, columns].roll(1, 0)
-        if shown == size:
+        if n_demo == size:
             return demonstrated, returns
-        own = buffer.sample(count * (size - shown))
+        own = buffer.sample(count * (size - n_demo))
 
         def interleaved(first: dict[str, Tensor], second: dict[str, Tensor]) -> Batch:
             space = self.store.table.space
-            pairs = zip(split(space, first, size - shown), split(space, second, shown), strict=True)
+            pairs = zip(split(space, first, size - n_demo), split(space, second, n_demo), strict=True)
             parts = [part for pair in pairs for part in pair]
             return Batch({key: torch.cat([part[key] for part in parts]) for key in first})
 

@@ -1,21 +1,34 @@
 """Whole episodes in a table, and drawing transitions from them at a cost that hardly depends on its size."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from graphher_cli.buffers.table import Ring, Table, TableRows
-from graphher_cli.goals.episodes import Draw
 from graphher_cli.spaces.codec import Arrays
 
 _NO_INFO = np.array([{}], object)
 
 
+class Draw(NamedTuple):
+    """Drawn steps: the row of each, and the first and last row of its episode."""
+
+    rows: np.ndarray
+    first: np.ndarray
+    last: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> "Draw":
+        """The steps that a mask or an array of positions selects."""
+        return Draw(self.rows[chosen], self.first[chosen], self.last[chosen])
+
+
 class EpisodeStore:
     """Holds an episode of T steps as T + 1 consecutive rows, so that each observation is stored once.
 
-    Episodes leave whole and oldest first, so a transition never meets a neighbouring episode.
+    A row holds an observation and the step that was taken from it. Episodes leave whole and oldest first, so a
+    transition never meets a neighbouring episode.
     """
 
     def __init__(self, space: spaces.Dict, capacity: int) -> None:
@@ -99,6 +112,16 @@ class EpisodeStore:
             chosen = np.flatnonzero(rng.random(count) < priority_share)
             entries[chosen] = weighted = self._entries(self._weights, rng.uniform(low, high, len(chosen)))
             steps[chosen] = rng.integers(self._steps[weighted], self._steps[weighted + 1])
+        return self._located(steps, entries)
+
+    def all_steps(self, at_once: int = 8192) -> Iterator[Draw]:
+        """Every step that it holds, oldest first."""
+        end = self._steps.item(self._tail)
+        for first in range(self._steps.item(self._head), end, at_once):
+            steps = np.arange(first, min(first + at_once, end))
+            yield self._located(steps, self._entries(self._steps, steps))
+
+    def _located(self, steps: np.ndarray, entries: np.ndarray) -> Draw:
         shift = entries + self._dropped  # As in `_row`.
         return Draw(steps + shift, self._steps[entries] + shift, self._steps[entries + 1] + shift)
 

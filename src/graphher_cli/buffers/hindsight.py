@@ -1,5 +1,7 @@
 """Hindsight experience replay (Andrychowicz et al., 2017)."""
 
+import copy
+import itertools
 from collections import Counter
 from typing import Any, Literal, Self
 
@@ -11,37 +13,31 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
-from graphher_cli.buffers.episodes import EpisodeStore
-from graphher_cli.buffers.replay import EpisodeReplayBuffer
-from graphher_cli.buffers.unnormalising import raw_last_observation
-from graphher_cli.envs.outcomes import find_success_key, read_flag
+from graphher_cli.buffers.episodes import Draw, EpisodeStore
+from graphher_cli.buffers.replay import EpisodeReplayBuffer, require_in_bounds
+from graphher_cli.buffers.samplers import GoalSelection, HindsightSampler, Strategy, Transitions
+from graphher_cli.buffers.table import cut
+from graphher_cli.buffers.vec_normalize import LAST, raw_last_observation
 from graphher_cli.envs.vector.slot import snapshot
 from graphher_cli.errors import UsageError
-from graphher_cli.goals.calls import Steps
+from graphher_cli.goals import copies
 from graphher_cli.goals.contract import GoalContract
-from graphher_cli.goals.functions import Goals, goal_functions, require_goal_keys
-from graphher_cli.goals.leaks import GoalLeaks
-from graphher_cli.goals.objects import Objects
-from graphher_cli.goals.relabelling import Relabeller
+from graphher_cli.goals.functions import Goals, require_goal_keys
 from graphher_cli.goals.relay import Relay, Share
-from graphher_cli.goals.returns import ENDS_AT_GOAL, GOES_ON, Transitions
-from graphher_cli.goals.selection import GoalSelection, Strategy
+from graphher_cli.goals.rewards import Objects, Rewards
 from graphher_cli.spaces.codec import Arrays
-from graphher_cli.spaces.graphs import Batch, NodeRows
+from graphher_cli.spaces.graphs import NodeRows
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
-    CLINGING,
     COUNTS,
-    DISTURBANCE,
-    EXTRA_REWARD,
+    DESIRED_GOAL,
     FIXED,
-    FOCUS_MOVED,
     GOAL_KEYS,
-    STEP_ENDING,
-    STEP_REWARD,
+    HELPER,
+    TASK_CHANGED,
 )
 
-STILL_DISTANCE = 1e-3
+SEARCHED_ROWS = 256  # for copies of the goal
 
 
 class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
@@ -50,6 +46,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     :param goal_selection_strategy: future, final, episode, random or actual; or a mapping to weights.
     :param horizon: how many steps ahead a future goal may lie.
     :param n_steps: the length of n-step returns; above 1 it needs `gamma`.
+    :param gamma: the algorithm's discount, which also sets the cost of ending early. It defaults to SB3's 0.99.
     :param relabel: "sample" draws new goals for every batch; "episode_end" fixes them once.
     :param priority_share: the share of each batch that is drawn by how far the episode's goal moved.
     :param priority_cap: the distance beyond which an episode gains no more priority.
@@ -63,11 +60,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     """
 
     part_length = None  # Goals come from the whole episode, so it cannot be stored in parts.
-    # Pickles of format 1 may lack these.
-    still_distance = STILL_DISTANCE
-    relay: Relay | None = None
-    goal_parts: list[list[int]] | None = None
-    objects = Objects()
+    _built = (*EpisodeReplayBuffer._built, "env", "rewards", "selection", "_tally")
 
     def __init__(
         self,
@@ -92,53 +85,74 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         ends_on_success: bool | None = None,
         keep_extra_reward: bool = False,
         success_key: str | None = None,
-        still_distance: NonNegativeFloat = STILL_DISTANCE,
+        still_distance: NonNegativeFloat = 1e-3,
         relay: Relay | None = None,
         goal_parts: list[list[int]] | None = None,
         objects: Objects | None = None,
     ) -> None:
         require_goal_keys(observation_space)
-        if relabel not in ("sample", "episode_end"):
-            raise UsageError(f"relabel must be 'sample' or 'episode_end', not {relabel!r}.")
-        if n_sampled_goal < 0 or not 0 <= priority_share <= 1:
-            raise UsageError("n_sampled_goal must be 0 or more, and priority_share between 0 and 1.")
+        require_in_bounds(
+            HindsightReplayBuffer, n_sampled_goal=n_sampled_goal, horizon=horizon, relabel=relabel,
+            priority_share=priority_share, priority_cap=priority_cap, still_distance=still_distance,
+        )  # fmt: skip
         if relay is not None:
-            relay.require_fit(observation_space)
+            relay.require_fit(observation_space, action_space)
         if goal_parts is not None:
             _require_valid_parts(goal_parts, observation_space[ACHIEVED_GOAL], relabel)
         if objects is not None:
             objects.require_fit(observation_space[ACHIEVED_GOAL])
             if objects.relabel_apart and relabel != "sample":
                 raise UsageError("objects.relabel_apart needs relabel=sample, since episode_end stores whole goals.")
-            self.objects = objects
-        if self.objects.credit_within:  # What is left of the learner's reward is the cost of a disturbance.
-            ends_on_success, keep_extra_reward = False, True
-        self.n_sampled_goal = n_sampled_goal
-        self.her_ratio = n_sampled_goal / (n_sampled_goal + 1)
-        self.relay = relay
-        self.goal_parts = goal_parts
-        self.selection = GoalSelection(goal_selection_strategy, horizon)
-        self.copy_info_dict = copy_info_dict
-        self.still_distance = still_distance
-        self.priority_share, self.priority_cap = priority_share, priority_cap
-        self.contract = GoalContract(None, ends_on_success, keep_extra_reward, success_key)
-        self._fixed = relabel == "episode_end" and n_sampled_goal > 0
-        self._per_node = isinstance(observation_space[ACHIEVED_GOAL], NodeRows)
-        self._tally: Counter[str] = Counter()
-        self._leaks = GoalLeaks(observation_space)
+        self.n_sampled_goal, self.her_ratio = n_sampled_goal, n_sampled_goal / (n_sampled_goal + 1)
+        self.goal_selection_strategy: Any = goal_selection_strategy
+        self.horizon, self.relabel, self.goal_parts = horizon, relabel, goal_parts
+        self.priority_share, self.priority_cap, self.still_distance = priority_share, priority_cap, still_distance
+        self.ends_on_success, self.keep_extra_reward, self.success_key = ends_on_success, keep_extra_reward, success_key
+        self.relay, self.objects, self.copy_info_dict = relay, objects or Objects(), copy_info_dict
         super().__init__(
             buffer_size, observation_space, action_space, device, n_envs, optimize_memory_usage,
             handle_timeout_termination, n_steps, gamma,
         )  # fmt: skip
-        self.env = None
         if env is not None:
             self.set_env(env)
+
+    def _build(self, seed: int) -> None:
+        contract = GoalContract(None, self.ends_on_success, self.keep_extra_reward, self.success_key)
+        if self.objects.credit_within:  # The learner's goals must be held, and the rest of its reward is costs.
+            contract = GoalContract(None, False, True, self.success_key)
+        helpers = () if self.relay is None else (self.relay,)
+        self.rewards = Rewards(contract, self.observation_space[ACHIEVED_GOAL], self.objects, helpers, self.gamma)
+        self.selection = GoalSelection(self.goal_selection_strategy, self.horizon)
+        self.env = None
+        self._tally: Counter[str] = Counter()
+        super()._build(seed)
+
+    @property
+    def contract(self) -> GoalContract:
+        """What real steps have shown of the env's goal functions."""
+        return self.rewards.contract
+
+    @contract.setter
+    def contract(self, contract: GoalContract) -> None:
+        self.rewards.contract = contract
+
+    @property
+    def _fixes_goals(self) -> bool:
+        return self.relabel == "episode_end" and self.n_sampled_goal > 0
+
+    @property
+    def sampler(self) -> HindsightSampler:
+        """What `sample` draws with. `dataclasses.replace` makes one with other goals."""
+        return HindsightSampler(
+            self.store, self.rng, self.n_steps, self.gamma, self.rewards, self.selection, self.her_ratio,
+            self.priority_share, self.goal_parts, self._fixes_goals, self._tally,
+        )  # fmt: skip
 
     def set_env(self, env: Any) -> None:
         """Sets the env whose `compute_reward` relabels; it need not be one that is training."""
         self.env = env
-        self._refresh_functions()
-        self.contract.witness = None
+        self.rewards.follow(env)
+        self.contract.reference = None
 
     def check_env(self, env: gymnasium.Env) -> None:
         """Ends the check of `env` that its first episodes began. It resets the env, but takes no step."""
@@ -147,113 +161,117 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
                 "compute_reward gives the same reward whether or not the goal is reached, so hindsight has "
                 "nothing to learn from. Compute it from its two goal arguments, not from the env's state or info."
             )
+        if not self.objects.credit_within:
+            self.contract.check_resets(env)
 
     def with_store(self, store: EpisodeStore) -> Self:
         """As the base class's. The view shares the goal contract, and its episodes stay out of the diagnostics."""
         view = super().with_store(store)
-        view._tally = Counter()
+        view.env, view.rewards, view._tally = None, copy.copy(self.rewards), Counter()
         return view
 
     def _step_leaves(self) -> dict[str, spaces.Space]:
-        leaves = super()._step_leaves() | {EXTRA_REWARD: spaces.Box(0, 1, ())}
-        if self._fixed:
+        leaves = super()._step_leaves() | self.rewards.step_leaves()
+        if self._fixes_goals:
             for key, dtype in zip(FIXED, (np.int64, np.float32, np.bool_, np.int32), strict=True):
                 leaves[key] = spaces.Box(0, 1, (self.n_sampled_goal,), dtype)
         return leaves
 
-    def _next_state(self, next_obs: Arrays, env: int, info: dict[str, Any]) -> Arrays:
-        if isinstance(self.env, VecEnv) and (raw := raw_last_observation(self.env, env, info)) is not None:
-            next_obs, env = {key: np.array([raw[key]], values.dtype) for key, values in next_obs.items()}, 0
+    def _own_keys(self) -> list[str]:
+        return [*super()._own_keys(), *[HELPER] * bool(self.rewards.helpers)]
+
+    def _next_state(self, next_obs: Arrays, env: int, info: dict[str, Any]) -> Arrays | None:
+        if info.get(TASK_CHANGED):
+            return None
+        if LAST in info and isinstance(self.env, VecEnv):
+            if (raw := raw_last_observation(self.env, env, info, next_obs)) is None:
+                return None
+            next_obs, env = raw, 0
         return super()._next_state(next_obs, env, info)
 
+    def _goals(self, columns: Arrays, key: str) -> Goals:
+        return Goals(columns[key], columns[COUNTS][:, 0] if isinstance(self.rewards.goal_space, NodeRows) else None)
+
     def _kept_info(self, reached: Arrays, info: dict[str, Any]) -> dict[str, Any]:
-        info = {key: value for key, value in info.items() if key != "terminal_observation"}
+        info = {key: value for key, value in info.items() if key != LAST}
         if self.contract.watching:
-            self._refresh_functions()
-        counts = reached[COUNTS][:, 0] if self._per_node else None
-        achieved, desired = (Goals(reached[key], counts) for key in GOAL_KEYS)
+            self.rewards.follow(self.env)
+        achieved, desired = (self._goals(reached, key) for key in GOAL_KEYS)
         kept = self.contract.observe_step(achieved, desired, info)
         return snapshot(info if self.copy_info_dict else kept)  # The env may update its info in place.
 
-    def _refresh_functions(self) -> None:
-        """The goal functions run on a copy of the env, which falls behind as the env moves on."""
-        if self.objects.credit_within:
-            self.contract.functions = self.objects.goal_functions(self._observations[ACHIEVED_GOAL])
-        elif self.env is not None:
-            self.contract.functions = goal_functions(self.env)
+    def add_episode(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
+        """Stores a whole episode, as one part for each task. The steps from one task to the next are left out."""
+        self.rewards.follow(self.env)
+        changes = [step for step, info in enumerate(infos) if info.get(TASK_CHANGED)]
+        for change, stop in itertools.pairwise([-1, *changes, len(infos)]):
+            if (start := change + 1) < stop:
+                self._add_part(cut(self.store.table.space, columns, start, stop), infos[start:stop])
+        self.pos = len(self.store)
 
-    def _leaves_task(self, next_obs: Arrays, env: int) -> bool:
-        return FOCUS_MOVED in next_obs and bool(next_obs[FOCUS_MOVED][env, 0])
-
-    @property
-    def _costs_clinging(self) -> bool:
-        return bool(self.objects.credit_within) and CLINGING in self._observations.spaces
-
-    def _give_credit(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
-        """Puts the learner's rewards in the place of an episode's own.
-
-        The env's success is a looser test than the learner's, so it counts as a time-out. Any other ending keeps its
-        penalty.
-        """
-        steps, last_info = episode_steps(columns, infos, self._per_node), infos[-1]
-        rewards = self.objects.rewards(steps.achieved, steps.desired)
-        rewards -= columns[DISTURBANCE][1:, 0] if DISTURBANCE in columns else 0
-        key = self.contract.facts.success_key or find_success_key(last_info)
-        if key and read_flag(last_info, key):
-            columns[STEP_ENDING][-1] = GOES_ON
-        ended = columns[STEP_ENDING] != GOES_ON
-        columns[STEP_REWARD] = np.where(ended, np.minimum(rewards, columns[STEP_REWARD]), rewards)
-
-    def _store_episode(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
-        self._refresh_functions()
-        self._leaks.observe(columns)
-        if self.objects.credit_within:
-            self._give_credit(columns, infos)
-            infos = [{} for _ in infos]  # The env's success flag says nothing of the learner's reward.
-        columns[EXTRA_REWARD], ended_at_goal = self.contract.observe(episode_steps(columns, infos, self._per_node))
-        columns[STEP_ENDING][ended_at_goal] = ENDS_AT_GOAL
-        if self._costs_clinging:
-            at_goal = self.objects.rewards(*episode_steps(columns, infos, self._per_node)[:2]) == 0
-            columns[STEP_REWARD] -= at_goal * columns[CLINGING][1:, 0]
-
-        distance = _distance_moved(Goals(columns[ACHIEVED_GOAL], columns[COUNTS][:, 0] if self._per_node else None))
+    def _add_part(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
+        facts, rules = self.contract.facts, self._rules()
+        if not self.rewards.label(columns, infos):  # Nobody can tell yet if the last step was a success or a crash.
+            columns, infos = cut(self.store.table.space, columns, 0, len(infos) - 1), infos[:-1]
+        if facts.rewards_outdated and not self.contract.in_transition:
+            facts.rewards_outdated = False
+            self._update_rewards()
+        elif self._fixes_goals and rules != self._rules():
+            for steps in self.store.all_steps():
+                self._fix_goals(steps)
+        if not infos:
+            return
+        distance = _distance_moved(self._goals(columns, ACHIEVED_GOAL))
         self._tally.update(episodes=1, still=distance <= self.still_distance)
         priority = min(distance, self.priority_cap or np.inf) if distance > self.still_distance else 0.0
         kept = infos if self.copy_info_dict else None
-        if kept is None and self.contract.facts.info_keys:
+        if kept is None and facts.info_keys:
             kept = [self.contract.needed(info) for info in infos]
-        episode = self.store.append(columns, len(infos), priority, kept)
-        if self._fixed:
-            for key, values in self._relabeller().fix(episode, self.n_sampled_goal).items():
-                self.store.table.put(episode.rows, key, values)
+        self._fix_goals(self.store.append(columns, len(infos), priority, kept))
+        self._find_copies(columns)
 
-    def _relabeller(self) -> Relabeller:
-        return Relabeller(
-            self.store, self.selection, self.contract, self._rng, self.n_steps, self.gamma, self._per_node,
-            self.goal_parts, self.objects, self._costs_clinging,
-        )  # fmt: skip
+    def _rules(self) -> tuple[Any, ...]:
+        """What has been learnt about endings, on which the relabellings that `fix` has stored depend."""
+        return self.contract.ends_on_success, self.contract.facts.success_gap > 0, self.rewards.failure_reward
 
-    def _draw_transitions(self, count: int) -> Transitions:
-        relabeller = self._relabeller()
-        draw = self.store.draw(count, self._rng, self.priority_share)
-        chosen = (self._rng.random(count) < self.her_ratio).nonzero()[0]
-        batch, chosen = relabeller.relabel(draw, chosen, fixed=self._fixed)
+    def _fix_goals(self, steps: Draw) -> None:
+        if self._fixes_goals:
+            for key, values in self.sampler.fix(steps, self.n_sampled_goal).items():
+                self.store.table.put(steps.rows, key, values)
 
-        # A relabelled row counts as rewarded if it beats as many steps of the worst reward.
-        worst = self.contract.facts.reward_range[0]
-        if self.n_steps > 1:
-            worst = worst * np.cumsum(self.gamma ** np.arange(self.n_steps))[batch.returns.steps[chosen] - 1]
-        self._tally["rows"] += count
-        self._tally["relabelled"] += len(chosen)
-        self._tally["rewarded"] += int(np.count_nonzero(batch.returns.rewards[chosen] > worst + 1e-5))
+    def _update_rewards(self) -> None:
+        """Gives the steps of a curriculum's earlier stages the rewards and endings of the present one."""
+        for steps in () if self.objects.credit_within else self.store.all_steps():
+            rows, columns = self.sampler.outdated(steps.rows)
+            for key, values in columns.items():
+                self.store.table.put(rows, key, values)
+            self._fix_goals(steps)
 
-        if self.relay is not None:
-            self.relay.relabel(relabeller, draw, batch, self.her_ratio)
-        return batch
+    def _find_copies(self, episode: Arrays) -> None:
+        """Tests the known copies of the goal on one more episode, and searches the first episodes for others."""
+        facts = self.contract.facts
+        known = copies.copies_that_hold(facts.goal_copies, episode.__getitem__) if facts.goal_copies else []
+        searches = facts.episodes <= copies.SEARCHED_EPISODES or len(known) < len(facts.goal_copies)
+        if searches and (keys := copies.searched_keys(self._observations)):
+            rows = self.store.read(self.store.draw(SEARCHED_ROWS, np.random.default_rng(0)).rows + 1)
+            found = copies.find_copies(keys, rows.__getitem__, self.store.n_episodes)
+            found = copies.copies_that_hold(found, episode.__getitem__)
+            known += [one for one in found if one[:2] not in [other[:2] for other in known]]
+        facts.goal_copies = known
 
-    def exploration_task(self, batch: Batch) -> Batch:
-        """The observations to choose exploring actions for. A relay sets its helper task in some of them."""
-        return batch if self.relay is None else self.relay.guide(batch, self._rng)
+    def _observation_arrays(self, batch: Transitions) -> list[Arrays]:
+        assert batch.hindsight is not None
+        ends = super()._observation_arrays(batch)
+        for arrays in ends:
+            self._goals(arrays, DESIRED_GOAL).put(*batch.hindsight)
+            if self.contract.facts.goal_copies:
+                copies.rewrite_copies(self.contract.facts.goal_copies, arrays.__getitem__)
+            if batch.helpers:
+                arrays[HELPER] = np.zeros((len(batch.returns.steps), 1), np.float32)
+            for number, (task, (chosen, goals)) in enumerate(zip(self.rewards.helpers, batch.helpers, strict=True), 1):
+                arrays[ACHIEVED_GOAL][chosen] = task.achieved(arrays)[chosen]
+                arrays[DESIRED_GOAL][chosen], arrays[HELPER][chosen] = goals.values, number
+        return ends
 
     def diagnostics(self) -> dict[str, float]:
         """The shares of relabelled rows, of rewarded ones among them, and of still episodes, since the last call."""
@@ -274,20 +292,6 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         super().set_state(state, consume=consume)
         self.contract.set_state(state["contract"])
         self._tally = Counter(state["tally"])
-
-
-def episode_steps(columns: Arrays, infos: list[dict[str, Any]], per_node: bool) -> Steps:
-    """The steps of an episode's columns, as the goal functions judge them."""
-    counts = columns[COUNTS][:, 0] if per_node else None
-    achieved, desired = (Goals(columns[key], counts) for key in GOAL_KEYS)
-    before, after = np.arange(len(infos)), np.arange(1, len(infos) + 1)
-    if counts is not None:  # A step that changes the node count is judged by the goal after it.
-        before = np.where(counts[before] == counts[after], before, after)
-    terminated = columns[STEP_ENDING] != GOES_ON
-    # With handle_timeout_termination off, a time-out is stored as an ending, but the env did not terminate.
-    terminated[-1] &= not infos[-1].get("TimeLimit.truncated", False)
-    goals = achieved.take(after), desired.take(before), desired.take(after)
-    return Steps(*goals, columns[STEP_REWARD], terminated, infos)
 
 
 def _require_valid_parts(parts: list[list[int]], goal: spaces.Space, relabel: str) -> None:

@@ -1,22 +1,21 @@
 """First-in, first-out storage of rows, addressed by numbers that only ever grow."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.buffers.frames import FrameStore
 from graphher_cli.goals.functions import Goals
 from graphher_cli.spaces.codec import Arrays
 from graphher_cli.spaces.graphs import Rows, has_graph, ranges, row_shape
 from graphher_cli.spaces.images import frame_shape, is_image
-from graphher_cli.spaces.keys import COUNTS, FIRST_ROWS, GOAL_KEYS
+from graphher_cli.spaces.keys import COUNTS, FIRST_ROWS, GOAL_KEYS, STEP
 
 PART_BYTES = 2**26  # A ring's state comes in parts of at most this size, so that restoring can free them one by one.
+BLOCK_BYTES = 2**20  # of frames
 
 
 class Ring:
@@ -67,15 +66,8 @@ class Ring:
         """Restores what `get_state` gave. With `consume`, each part leaves `state` as it is copied."""
         self.start = state["start"]
         parts = state.pop("parts") if consume else list(state["parts"])
-        # With its old size the ring need not grow, and so copy itself, on the next append. Format 1 has no size.
-        size = state.get("size", sum(map(len, parts)) + 1)
-        self._refill((parts.pop(0) for _ in range(len(parts))), size)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles the items that it holds, and not its spare room."""
-        return Ring, (self.items.dtype,), self.get_state()
-
-    __setstate__ = set_state
+        # With its old size the ring need not grow, and so copy itself, on the next append.
+        self._refill((parts.pop(0) for _ in range(len(parts))), state["size"])
 
 
 def _raw(items: np.ndarray) -> np.ndarray:
@@ -88,6 +80,64 @@ def _opaque(size: int) -> np.dtype:
     return np.dtype((np.void, size))
 
 
+class FrameStore:
+    """Frames of one shape, numbered in the order of their arrival, and dropped in that order.
+
+    They lie in small blocks. One large array would need room for itself twice while it grows.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self.frame_bytes = math.prod(shape)
+        self._per_block = max(BLOCK_BYTES // self.frame_bytes, 1)
+        self._blocks: dict[int, np.ndarray] = {}  # Frame n is in block n // `_per_block`.
+        self.start = self.end = 0
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that is allocated."""
+        return len(self._blocks) * self._per_block * self.frame_bytes
+
+    def add(self, frames: np.ndarray, seen: dict[bytes, int]) -> list[int]:
+        """Returns the numbers of `frames`. Only those that are not in `seen` are stored, and are added to that."""
+        numbers = []
+        for frame in frames:
+            number = seen.setdefault(frame.tobytes(), self.end)
+            if number == self.end:
+                block, place = divmod(number, self._per_block)
+                if block not in self._blocks:
+                    self._blocks[block] = np.zeros((self._per_block, *self.shape), np.uint8)
+                self._blocks[block][place] = frame
+                self.end += 1
+            numbers.append(number)
+        return numbers
+
+    def take(self, numbers: np.ndarray) -> np.ndarray:
+        """A copy of these frames."""
+        frames = np.empty((len(numbers), *self.shape), np.uint8)
+        for row, number in enumerate(numbers.tolist()):
+            frames[row] = self._blocks[number // self._per_block][number % self._per_block]
+        return frames
+
+    def drop_before(self, number: int) -> None:
+        """Frees the blocks that hold only earlier frames."""
+        for block in range(self.start // self._per_block, number // self._per_block):
+            del self._blocks[block]
+        self.start = number
+
+    def get_state(self) -> dict[str, Any]:
+        """The frames that it holds, without a copy."""
+        return {"start": self.start, "end": self.end, "per_block": self._per_block, "blocks": dict(self._blocks)}
+
+    def set_state(self, state: dict[str, Any], *, consume: bool = False) -> None:
+        """Restores what `get_state` gave. With `consume`, it takes the blocks over instead of copying them."""
+        self.start, self.end, self._per_block = state["start"], state["end"], state["per_block"]
+        self._blocks = {number: block if consume else block.copy() for number, block in state["blocks"].items()}
+
+
 class Table:
     """Rows of a one-level Dict space. Of a graph, only the real nodes and edges are kept.
 
@@ -95,16 +145,8 @@ class Table:
     stored once. That covers frame stacks, whoever made them, and pictures of goals.
     """
 
-    # Pickles of format 1 lack these.
-    _frames_of: Mapping[str, FrameStore] = MappingProxyType({})
-    _frame_stores: Sequence[FrameStore] = ()
-
     def __init__(self, space: spaces.Dict, share_frames: bool = False) -> None:
         self.space = space
-        self._lay_out(share_frames)
-
-    def _lay_out(self, share_frames: bool) -> None:
-        space = self.space
         shapes = {key: frame_shape(leaf) for key, leaf in space.items() if share_frames and is_image(leaf)}
         stores = {shape: FrameStore(shape) for shape in shapes.values()}
         self._frames_of = {key: stores[shape] for key, shape in shapes.items()}
@@ -126,8 +168,6 @@ class Table:
     def rows(self) -> Ring:
         """The ring that has one item for each row."""
         return self.rings[0]
-
-    records = rows  # Programs written for format 1 know it by this name.
 
     @property
     def nbytes(self) -> int:
@@ -188,8 +228,6 @@ class Table:
 
     def set_state(self, state: list[dict[str, Any]], *, consume: bool = False) -> None:
         """Restores what `get_state` gave."""
-        if self._frame_stores and len(state) == len(self.rings):  # Earlier releases kept the pixels in the rows.
-            self._lay_out(share_frames=False)
         for part, part_state in zip(self._parts(), state, strict=True):
             part.set_state(part_state, consume=consume)
 
@@ -242,3 +280,15 @@ def unpad(space: spaces.Dict, padded: Mapping[str, np.ndarray], index: int) -> A
 def join(batches: list[Arrays]) -> Arrays:
     """Packed batches end to end. Later ones may lack keys that the first has."""
     return {key: np.concatenate([batch[key] for batch in batches if key in batch]) for key in batches[0]}
+
+
+def cut(space: spaces.Dict, columns: Arrays, start: int, stop: int) -> Arrays:
+    """Views of steps `start` to `stop` - 1 of an episode's packed columns, with the observation after the last."""
+    totals = np.pad(columns[COUNTS].cumsum(0), ((1, 0), (0, 0))) if COUNTS in columns else np.zeros(0)
+    part = {}
+    for key, values in columns.items():
+        first, end = start, stop if key.startswith(STEP) else stop + 1
+        if isinstance(leaf := space[key], Rows):
+            first, end = totals[[first, end], leaf.column]
+        part[key] = values[first:end]
+    return part

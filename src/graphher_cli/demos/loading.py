@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -16,15 +15,15 @@ from gymnasium import spaces
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
 from graphher_cli.buffers.demonstrations import Demonstrations, lasting_store
 from graphher_cli.buffers.episodes import EpisodeStore
-from graphher_cli.buffers.hindsight import episode_steps
 from graphher_cli.demos.dataset import SAME_ENV, Dataset, Misfit, naming
-from graphher_cli.demos.episodes import Episode, Packed, read_episodes
+from graphher_cli.demos.episodes import Episode, read_episodes
 from graphher_cli.demos.layout import unpack_infos
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import find_success_key
 from graphher_cli.errors import UsageError
 from graphher_cli.goals.contract import GoalContract
 from graphher_cli.goals.functions import goal_functions, require_goal_keys
+from graphher_cli.goals.rewards import episode_steps
 from graphher_cli.spaces.codec import Arrays
 from graphher_cli.spaces.graphs import NodeRows, Rows
 from graphher_cli.spaces.keys import (
@@ -72,9 +71,9 @@ def load_demonstrations(
                 if check_rewards is not None:
                     check_rewards(episode)
                 if hindsight is None or contract is None:
-                    _store(view, interface, episode, _infos(episode, []))
+                    _store(view, episode, _infos(episode, []))
                 else:
-                    _store_with_hindsight(hindsight, interface, episode, contract, env_keys)
+                    _store_with_hindsight(hindsight, episode, contract, env_keys)
             returns.append(episode.rewards.sum())
             steps += len(episode.rewards)
     # With no steps counted, the run's own first episodes are studied as closely as without demonstrations.
@@ -83,7 +82,7 @@ def load_demonstrations(
 
 
 def _store_with_hindsight(
-    buffer: HindsightReplayBuffer, interface: EnvInterface, episode: Episode, real: GoalContract, env_keys: set[str]
+    buffer: HindsightReplayBuffer, episode: Episode, real: GoalContract, env_keys: set[str]
 ) -> None:
     needed, flag = real.facts.info_keys, real.facts.success_key
     if missing := [key for key in needed if key in env_keys and key not in episode.infos]:
@@ -94,7 +93,7 @@ def _store_with_hindsight(
     # Without the flag, the contract must go by the rewards and not take every step for a failure.
     buffer.contract.facts.success_key = flag if flag in episode.infos else None
     try:
-        _store(buffer, interface, episode, _infos(episode, needed, flag or find_success_key(episode.infos)))
+        _store(buffer, episode, _infos(episode, needed, flag or find_success_key(episode.infos)))
     except UsageError as error:
         raise Misfit(str(error)) from error
     buffer.contract.facts.success_key = flag
@@ -102,17 +101,8 @@ def _store_with_hindsight(
         raise Misfit(f"'terminations' is false at the goal, where the env ends its episodes. {SAME_ENV}")
 
 
-def _store(buffer: EpisodeReplayBuffer, interface: EnvInterface, episode: Episode, infos: list[dict[str, Any]]) -> None:
-    """Adds the episode, in parts if the buffer would divide a real one."""
-    steps = _step_columns(episode)
-    observations = Packed(interface.observation_space, episode.observations)
-    if not (changes := buffer.task_changes(episode.observations, len(infos))):
-        buffer.add_episode(episode.observations | steps, infos)
-        return
-    for change, end in itertools.pairwise([-1, *changes, len(infos)]):
-        if (start := change + 1) < end:
-            part = {key: values[start:end] for key, values in steps.items()}
-            buffer.add_episode(observations.take(np.arange(start, end + 1)) | part, infos[start:end])
+def _store(buffer: EpisodeReplayBuffer, episode: Episode, infos: list[dict[str, Any]]) -> None:
+    buffer.add_episode(episode.observations | _step_columns(episode), infos)
 
 
 def _step_columns(episode: Episode) -> Arrays:

@@ -104,6 +104,17 @@ def worst_return(worst_reward: float, gamma: float) -> float:
     return worst_reward / (1 - gamma) if gamma < 1 else worst_reward * UNDISCOUNTED_HORIZON
 
 
+def early_ending_reward(reward: float, worst_before: float, succeeded: bool | None, gamma: float) -> float:
+    """The learner's reward for a step that terminates early. `worst_before` is infinite on an episode's first step.
+
+    Without a success flag, the step counts as away from the goal if no earlier one had a worse reward.
+    """
+    # The last reward may hold a penalty, so it is no guide to what a step costs.
+    worst = worst_before if worst_before < math.inf else max(reward, -1.0)
+    is_away = reward <= worst if succeeded is None else not succeeded
+    return min(reward, worst_return(worst, gamma)) if is_away and worst < 0 else reward
+
+
 class EarlyEndingCharge(gymnasium.Wrapper):
     """Lowers the reward of an early ending away from the goal to `worst_return`, for learners without hindsight.
 
@@ -122,16 +133,13 @@ class EarlyEndingCharge(gymnasium.Wrapper):
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
-        """Steps the env. Without a success flag, a step is away from the goal if no earlier one had a worse reward."""
+        """Steps the env."""
         observation, reward, terminated, truncated, info = self.env.step(action)
         reward = np.asarray(reward, float).item()
         self._steps += 1
         if terminated and self._steps < self._time_limit:
-            # The last reward may hold a penalty, so it is no guide to what a step costs.
-            worst = self._worst if self._steps > 1 else max(reward, -1.0)
             key = self._success_key or find_success_key(info)
-            if worst < 0 and (not read_flag(info, key) if key else reward <= worst):
-                reward = min(reward, worst_return(worst, self._gamma))
+            reward = early_ending_reward(reward, self._worst, read_flag(info, key) if key else None, self._gamma)
         self._worst = min(self._worst, reward)
         return observation, reward, terminated, truncated, info
 

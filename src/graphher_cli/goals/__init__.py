@@ -1,1 +1,1 @@
-"""The goal contract, and how hindsight chooses new goals and rewards them."""
+"""What a step is worth under any goal: the env's goal functions, the checks on them, and helper tasks."""

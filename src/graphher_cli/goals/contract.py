@@ -1,22 +1,42 @@
 """The goal contract: what an env's rewards and endings are under other goals, as learnt from its real steps."""
 
 import dataclasses
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from graphher_cli.envs.outcomes import find_success_key, read_flag
 from graphher_cli.envs.vector.slot import snapshot
 from graphher_cli.errors import UsageError
-from graphher_cli.goals import doubts
-from graphher_cli.goals.calls import SLACK, Facts, GoalCalls, Query, Steps, close
-from graphher_cli.goals.functions import GoalFunctions, Goals
-from graphher_cli.goals.study import needed_info_keys, only, study
+from graphher_cli.goals import endings
+from graphher_cli.goals.calls import Facts, GoalCalls, Info, Query, close, only
+from graphher_cli.goals.functions import GoalFunctions, Goals, goal_functions
+from graphher_cli.goals.live_state import Reference, live_state_error
 
-STUDIED_STEPS = 200  # Until then every episode is studied call by call, and a mismatch is an error.
+INSPECTED_STEPS = 200  # Until then, the functions are tested after every step and called step by step on every episode.
+CHECKED_RESETS = 16
+ROUNDING = 1e-3  # of the distance between two goals: how far storing them as float32 may be taken to move them
 SMALL_BYTES = 1024  # An open episode keeps arrays up to this size from info without asking if they are needed.
-NO_ENV = "The buffer has no env to compute rewards with. Call its set_env first."
+
+
+class Steps(NamedTuple):
+    """The real steps of one episode."""
+
+    achieved: Goals  # The goal that each step reached.
+    desired: Goals  # The desired goal in the observation before each step.
+    next_desired: Goals  # The one after it. Some envs move their goal before they reward a step.
+    rewards: np.ndarray
+    terminated: np.ndarray
+    infos: list[Info]
+
+
+class Labels(NamedTuple):
+    """What to store for the real steps of an episode."""
+
+    rewards: np.ndarray  # under the goal that each step was shown
+    extra: np.ndarray  # the part of those that no goal changes
+    ended_at_goal: bool | None  # None if the episode terminated, and it is not known yet whether at its goal
 
 
 class GoalContract:
@@ -24,11 +44,6 @@ class GoalContract:
 
     `HindsightReplayBuffer` describes the arguments, and `Facts` what a gap is.
     """
-
-    witness: doubts.Witness | None = None
-    in_transition = False  # A curriculum sets it while episodes of an earlier stage, with another reward, may end.
-    _watched_steps = 0  # Unlike `facts.steps`, it counts the steps of open episodes too.
-    _warned: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -39,26 +54,24 @@ class GoalContract:
     ) -> None:
         self.functions = functions
         self.facts = Facts(success_key=success_key)
-        self._ends_on_success = ends_on_success
-        self._keep_extra_reward = keep_extra_reward
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"functions": None, "witness": None}
+        self.reference: Reference | None = None
+        self.in_transition = False  # A curriculum sets it while episodes of an earlier stage may still end.
+        self._ends_on_success, self._keep_extra_reward = ends_on_success, keep_extra_reward
+        self._watched_steps = 0  # Unlike `facts.steps`, it counts the steps of open episodes too.
 
     @property
     def _calls(self) -> GoalCalls:
         if self.functions is None:
-            raise UsageError(NO_ENV)
+            raise UsageError("The buffer has no env to compute rewards with. Call its set_env first.")
         return GoalCalls(self.functions, self.facts)
 
     @property
     def watching(self) -> bool:
         """Whether `observe_step` looks for live state, for which `functions` must see the env as it is now."""
-        return self.witness is None or max(self.facts.steps, self._watched_steps) < STUDIED_STEPS
+        return self.reference is None or max(self.facts.steps, self._watched_steps) < INSPECTED_STEPS
 
     @property
-    def uses_compute_terminated(self) -> bool:
-        """Whether the env's `compute_terminated` decides which relabelled steps are terminal."""
+    def _uses_compute_terminated(self) -> bool:
         facts = self.facts
         return self._ends_on_success is not False and facts.terminated_follows_goal and not facts.terminated_wrong
 
@@ -67,31 +80,32 @@ class GoalContract:
         """Whether reaching the goal ends an episode, by the user's word or else by what has been seen."""
         if self._ends_on_success is not None:
             return self._ends_on_success
-        return self.uses_compute_terminated or (self.facts.ended_at_goal and not self.facts.went_on_at_goal)
+        return self._uses_compute_terminated or endings.seems_to_end_at_goal(self.facts)
 
-    @property
-    def _reward_tells_endings(self) -> bool:
-        """Whether one batched call of `compute_reward` can stand in for a loop over `compute_terminated`."""
-        facts = self.facts
-        agree = facts.terminated_at_best and not (facts.went_on_at_goal or facts.success_gap or facts.info_keys)
-        return agree and facts.reward_batched and not facts.terminated_batched
-
-    def judge(self, achieved: Goals, goals: Goals, infos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The reward of each step under its goal, and whether that goal ends the episode there."""
-        calls, query = self._calls, Query(achieved, goals, infos)
-        rewards = calls.rewards(query)
-        if self.uses_compute_terminated and not self._reward_tells_endings:
-            return rewards, calls.endings(query)
+    def judge(self, query: Query) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each step under its goal: the reward, whether it ends at that goal, and whether that is unknown."""
+        calls, facts = self._calls, self.facts
+        rewards, none = calls.rewards(query), np.zeros(len(query.infos), bool)
         if not self.ends_on_success:
-            return rewards, np.zeros(len(rewards), bool)
-        gaps = calls.rewards(Query(achieved, achieved, infos)) - rewards
-        return rewards, (gaps <= self.facts.success_gap + SLACK) & (gaps < self.facts.miss_gap - SLACK)
+            return rewards, none, none
+        if self._uses_compute_terminated:
+            # Where the two functions agree, one batched call of compute_reward is faster than a loop over the other.
+            agree = facts.terminated_at_best and not (facts.went_on_at_goal or facts.success_gap or facts.info_keys)
+            if facts.terminated_batched or not (agree and facts.reward_batched):
+                return rewards, calls.endings(query), none
+            return rewards, self._gaps(query, rewards) <= endings.SLACK, none
+        threshold = endings.threshold(facts)
+        values = query.achieved.distances(query.desired) if threshold.by_distance else self._gaps(query, rewards)
+        return rewards, *threshold.judge(values)
 
-    def needed(self, info: dict[str, Any]) -> dict[str, Any]:
+    def _gaps(self, query: Query, rewards: np.ndarray) -> np.ndarray:
+        return self._calls.rewards(query._replace(desired=query.achieved)) - rewards
+
+    def needed(self, info: Info) -> Info:
         """The part of `info` that the goal functions need."""
         return only(self.facts.info_keys, info)
 
-    def observe_step(self, achieved: Goals, desired: Goals, info: dict[str, Any]) -> dict[str, Any]:
+    def observe_step(self, achieved: Goals, desired: Goals, info: Info) -> Info:
         """Learns from a step that the env has just taken. Returns what to keep of `info` until the episode ends.
 
         That is what the functions need, the success flag, and small values, which `observe` may find a need for.
@@ -102,58 +116,151 @@ class GoalContract:
         if self.functions.remote:  # Withholding a key may end the worker.
             kept = info
         if len(kept) < len(info):
-            self.facts.info_keys = sorted(needed_info_keys(self._calls, _real_and_perfect(achieved, desired, info)))
+            self._calls.find_info_keys(Query(achieved, desired, np.array([info])).under(desired, achieved))
             if (key := self.facts.success_key or find_success_key(info)) in info.keys() - kept.keys():
                 kept[key] = read_flag(info, key)
             kept |= self.needed(info)
-        if self.witness is None or self.in_transition:
-            self.witness = doubts.Witness.of(self._calls, _real_and_perfect(achieved, desired, snapshot(kept)))
+        if self.in_transition:
+            self.reference = None
         elif self.watching:
             self._watched_steps += 1
-            self._warn(self.witness.ask_again(self._calls, refuse=True))
+            if self.reference is not None:
+                self.reference.check(self._calls)
+            if self.reference is None or not self.reference.spans_tolerance:
+                self.reference = Reference(self._calls, Query(achieved, desired, np.array([snapshot(kept)])))
         return kept
 
-    def observe(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
-        """Learns from an episode.
+    def check_resets(self, env: gymnasium.Env) -> None:
+        """Refuses a `compute_reward` that reads what `env` draws at a reset."""
+        for seed in range(CHECKED_RESETS if self.reference is not None else 0):
+            env.reset(seed=seed)
+            self.functions = goal_functions(env)
+            self._check_reference()
 
-        Returns the part of each step's reward that no goal changes, and whether the step ended at its goal.
-        """
+    def _check_reference(self) -> None:
+        if self.reference is not None and not self.in_transition:
+            self.reference.check(self._calls)
+
+    def observe(self, steps: Steps) -> Labels:
+        """Learns from an episode, and labels its steps. Raises `UsageError` if it contradicts the goal functions."""
         facts, calls = self.facts, self._calls
-        real = Query(steps.achieved, steps.desired, np.array(steps.infos))
-        early = facts.steps < STUDIED_STEPS
+        self._check_reference()
+        shown = Query(steps.achieved, steps.desired, np.array(steps.infos))
+        is_explained = facts.steps >= INSPECTED_STEPS or self.in_transition
+        is_explained = is_explained and self._explains(steps)
         if self.in_transition:
-            self.witness = None
-            if not self._still_holds(steps):  # Its stage had another reward, so it says nothing about this one.
-                return np.zeros(len(steps.infos)), np.zeros(len(steps.infos), bool)
-        if self.witness is not None:
-            self._warn(self.witness.ask_again(calls, refuse=early))
-        if early or not self._still_holds(steps):
-            study(calls, steps)
-        facts.steps += len(steps.infos)
-        goal_rewards = self._real_goal_rewards(steps, real.infos)
-        perfect = calls.rewards(real._replace(desired=steps.achieved))
-        seen, (worst, best) = np.concatenate([goal_rewards, perfect]), facts.reward_range
-        facts.reward_range = [float(seen.min(initial=worst)), float(seen.max(initial=best))]
+            facts.rewards_outdated = True
+            if not is_explained:  # Its stage had another reward, so it says nothing about this one.
+                failed = facts.success_key and not read_flag(steps.infos[-1], facts.success_key)
+                return Labels(steps.rewards, np.zeros(len(steps.infos)), bool(steps.terminated[-1] and not failed))
+        if not is_explained or facts.steps < INSPECTED_STEPS:
+            calls.inspect(shown, steps.rewards)
+            if self._uses_compute_terminated:
+                paid = self._as_paid(steps, shown.infos)[0]
+                facts.terminated_wrong |= bool((calls.endings(paid) & ~steps.terminated).any())
+        paid, computed = self._as_paid(steps, shown.infos)
+        gaps = self._gaps(paid, computed)
+        differs = ~close(steps.rewards, computed)
+        rounded = self._tipped_by_rounding(paid, steps.rewards, differs)
+        penalised = steps.terminated & differs & (steps.rewards < computed)
+        ended_at_goal = self._learn_endings(steps, paid, gaps, ~rounded, bool(penalised[-1]))
 
-        differs = ~close(steps.rewards, goal_rewards)
-        gaps = perfect - goal_rewards
-        succeeded = self._learn_successes(steps, gaps, differs)
-        if early and self.uses_compute_terminated:
-            facts.terminated_wrong |= bool((calls.endings(real) & ~steps.terminated).any())
-        if self._ends_on_success is not False and not self.uses_compute_terminated:
-            self._warn(doubts.unknown_endings(facts, gaps[steps.terminated & ~succeeded]))
-        _, ends_at_goal = self.judge(*real)
-        ended_at_goal = steps.terminated & (ends_at_goal | (succeeded & self.ends_on_success))
+        # What a crash adds belongs to the step under every goal, as does any difference if the user says so.
+        is_extra = differs & (self._keep_extra_reward | penalised | (steps.terminated & (ended_at_goal is False)))
+        if (wrong := differs & ~is_extra & ~rounded).any():
+            raise self._mismatch_error(wrong, steps.rewards, computed)
+        extra = np.where(is_extra, steps.rewards - computed, 0)
+        self._learn_ranges(steps, np.concatenate([computed, computed + gaps]), extra, ended_at_goal)
+        if paid.desired is steps.desired:
+            return Labels(steps.rewards, extra, ended_at_goal)
+        return Labels(steps.rewards + (calls.rewards(shown) - computed), extra, ended_at_goal)
 
-        # A penalty for a crash belongs to the step under every goal, as does any difference if the user says so.
-        extra = differs & (self._keep_extra_reward | (steps.terminated & ~succeeded))
-        self._warn(doubts.mismatch(differs & ~extra, steps.rewards, goal_rewards, refuse=early))
-        return np.where(extra, steps.rewards - goal_rewards, 0), ended_at_goal
+    def _explains(self, steps: Steps) -> bool:
+        """Whether what is known of the functions explains this episode's rewards."""
+        try:
+            _, computed = self._as_paid(steps, np.array([self.needed(info) for info in steps.infos]))
+        except Exception:  # An inspection finds the key that is missing, or names the fault.
+            return False
+        return self._keep_extra_reward or bool(close(computed, steps.rewards).all())
+
+    def _as_paid(self, steps: Steps, infos: np.ndarray) -> tuple[Query, np.ndarray]:
+        """Each step under the goal that the env paid for, before it or after it, and `compute_reward` of that."""
+        query = Query(steps.achieved, steps.desired, infos)
+        rewards = self._calls.rewards(query)
+        if np.array_equal(steps.desired.values, steps.next_desired.values):
+            return query, rewards
+        under_next = self._calls.rewards(query._replace(desired=steps.next_desired))
+        moved = np.flatnonzero(close(under_next, steps.rewards) & ~close(rewards, steps.rewards))
+        goals, rewards[moved] = steps.desired.copy(), under_next[moved]
+        goals.put(moved, steps.next_desired.take(moved))
+        return query._replace(desired=goals), rewards
+
+    def _tipped_by_rounding(self, query: Query, rewards: np.ndarray, differs: np.ndarray) -> np.ndarray:
+        """Which of the rewards that differ would be right if their goal were a hair nearer or further."""
+        rounded = np.zeros(len(rewards), bool)
+        if differs.any() and query.desired.values.dtype.kind == "f":
+            odd = query.take(np.flatnonzero(differs))
+            goals = (odd.achieved.toward(odd.desired, 1 + change) for change in (-ROUNDING, ROUNDING))
+            bounds = self._calls.rewards(odd.under(*goals)).reshape(2, -1)
+            rounded[differs] = close(rewards[differs].clip(bounds.min(0), bounds.max(0)), rewards[differs])
+        return rounded
 
     def unexplained_rewards(self, steps: Steps) -> tuple[np.ndarray, np.ndarray]:
-        """Which real rewards `compute_reward` does not explain, and what it gives for each step."""
-        computed = self._real_goal_rewards(steps, np.array(steps.infos))
-        return ~close(steps.rewards, computed) & ~steps.terminated, computed
+        """Which rewards `compute_reward` does not explain, endings apart, and what it gives for each step."""
+        paid, computed = self._as_paid(steps, np.array(steps.infos))
+        differs = ~close(steps.rewards, computed) & ~steps.terminated
+        return differs & ~self._tipped_by_rounding(paid, steps.rewards, differs), computed
+
+    def _mismatch_error(self, wrong: np.ndarray, real: np.ndarray, computed: np.ndarray) -> UsageError:
+        step = int(wrong.argmax())
+        evidence = f"on step {step + 1} it gives {computed[step] + 0:.6g}, but the env gave {real[step] + 0:.6g}"
+        if self.reference is not None and (names := self.reference.changed_state(self._calls)):
+            return live_state_error(names, evidence)
+        return UsageError(
+            f"compute_reward disagrees with step() on {wrong.sum()} of {len(wrong)} steps: {evidence}. It must give "
+            "the whole reward from its three arguments, and a wrapper that changes goals or rewards must override it "
+            "too. If the difference does not depend on the goal, set buffer.keep_extra_reward=true."
+        )
+
+    def _learn_endings(
+        self, steps: Steps, paid: Query, gaps: np.ndarray, trusted: np.ndarray, penalised: bool
+    ) -> bool | None:
+        """Learns from the `trusted` steps whether successes end episodes. Returns `Labels.ended_at_goal`."""
+        facts, went_on = self.facts, ~steps.terminated
+        facts.success_key = facts.success_key or next(filter(None, map(find_success_key, steps.infos)), None)
+        succeeded = best = gaps <= 0
+        if facts.success_key:
+            succeeded = np.array([read_flag(info, facts.success_key) for info in steps.infos])
+        # The best reward counts as being at the goal too, since some envs set their flag on the last step only.
+        at_goal = (best & facts.reward_follows_goal) | (succeeded & bool(facts.success_key))
+        facts.went_on_at_goal |= bool((at_goal & went_on & trusted).any())
+        facts.went_on_after_success |= bool((at_goal & succeeded & went_on & trusted).any())
+        distances = paid.achieved.distances(paid.desired)
+        endings.learn_endings(facts, *(values[trusted] for values in (gaps, distances, succeeded, went_on)))
+
+        ended_at_goal: bool | None = bool(succeeded[-1] and not went_on[-1])
+        if not (went_on[-1] or ended_at_goal):
+            if self._uses_compute_terminated:
+                ended_at_goal = bool(self._calls.endings(paid)[-1])
+            elif not (facts.success_key or penalised):
+                ended_at_goal = endings.judge_unflagged_ending(facts, float(gaps[-1]), float(distances[-1]))
+        if self.in_transition:  # The next stage may have another tolerance.
+            endings.forget_successes(facts)
+            facts.miss_gap = facts.miss_distance = np.inf
+        elif self.ends_on_success and not self._uses_compute_terminated:
+            endings.threshold(facts)
+        return ended_at_goal
+
+    def _learn_ranges(self, steps: Steps, rewards: np.ndarray, extra: np.ndarray, ended_at_goal: bool | None) -> None:
+        facts, length = self.facts, len(steps.infos)
+        facts.steps += length
+        facts.episodes += 1
+        worst, best = facts.reward_range
+        facts.reward_range = [float(rewards.min(initial=worst)), float(rewards.max(initial=best))]
+        facts.worst_extra = min(facts.worst_extra, float(extra[~steps.terminated].sum()) / length)
+        facts.longest_episode = max(facts.longest_episode, length)
+        if steps.terminated[-1] and ended_at_goal is False:
+            facts.shortest_failure = min(facts.shortest_failure, length)
 
     def describe(self) -> dict[str, str]:
         """The lines of a run's summary."""
@@ -165,49 +272,6 @@ class GoalContract:
             f"{'info: ' + ', '.join(facts.info_keys) if facts.info_keys else 'no info'}",
             "ends at goal": "yes" if self.ends_on_success else "not seen yet" if unseen else "no",
         }
-
-    def _warn(self, message: str | None) -> None:
-        """Warns once of each doubt. Python would repeat it, since `catch_warnings` makes it forget what it showed."""
-        if message is not None and message not in self._warned:
-            warnings.warn(message, stacklevel=1)
-            self._warned |= {message}
-
-    def _still_holds(self, steps: Steps) -> bool:
-        """Whether what is known of the functions explains this episode's rewards, so that it needs no study."""
-        try:
-            rewards = self._real_goal_rewards(steps, np.array([self.needed(info) for info in steps.infos]))
-        except Exception:  # The study finds the key that is missing, or names the fault.
-            return False
-        return self._keep_extra_reward or bool(close(rewards, steps.rewards).all())
-
-    def _real_goal_rewards(self, steps: Steps, infos: np.ndarray) -> np.ndarray:
-        """`compute_reward` of each real step, under the goal before it or after it, whichever the env used."""
-        rewards = self._calls.rewards(Query(steps.achieved, steps.desired, infos))
-        if np.array_equal(steps.desired.values, steps.next_desired.values):
-            return rewards
-        under_next_goal = self._calls.rewards(Query(steps.achieved, steps.next_desired, infos))
-        used_next_goal = close(under_next_goal, steps.rewards)
-        if (used_next_goal & ~close(rewards, steps.rewards)).any():
-            self._warn(doubts.MOVED_GOAL)
-        return np.where(used_next_goal, under_next_goal, rewards)
-
-    def _learn_successes(self, steps: Steps, gaps: np.ndarray, differs: np.ndarray) -> np.ndarray:
-        """Learns whether successes end episodes, and which gaps they have. Returns which steps succeeded."""
-        facts = self.facts
-        facts.success_key = facts.success_key or next(filter(None, map(find_success_key, steps.infos)), None)
-        succeeded = gaps <= 0
-        # The best reward counts as being at the goal too, since some envs set their flag on the last step only.
-        at_goal = succeeded & (self._keep_extra_reward | ~differs) & facts.reward_follows_goal
-        if facts.success_key:
-            succeeded = np.array([read_flag(info, facts.success_key) for info in steps.infos])
-            at_goal |= succeeded
-        missed = ~succeeded & ~steps.terminated & (gaps > 2 * SLACK)
-        facts.went_on_at_goal |= bool((at_goal & ~steps.terminated).any())
-        facts.went_on_after_success |= bool((at_goal & succeeded & ~steps.terminated).any())
-        facts.ended_at_goal |= bool((succeeded & steps.terminated).any())
-        facts.success_gap = float(gaps[succeeded].max(initial=facts.success_gap))
-        facts.miss_gap = float(gaps[missed].min(initial=facts.miss_gap))
-        return succeeded
 
     def get_state(self) -> dict[str, Any]:
         """The facts, as plain data."""
@@ -223,8 +287,3 @@ def _is_small(value: Any) -> bool:
     if isinstance(value, np.generic) or type(value) is np.ndarray:
         return value.nbytes <= SMALL_BYTES and not value.dtype.hasobject
     return value is None or type(value) in (bool, int, float) or (type(value) is str and len(value) <= SMALL_BYTES)
-
-
-def _real_and_perfect(achieved: Goals, desired: Goals, info: dict[str, Any]) -> Query:
-    """One step twice: under its real goal, and under the goal that it achieved."""
-    return Query(Goals.join([achieved, achieved]), Goals.join([desired, achieved]), np.array([info, info]))

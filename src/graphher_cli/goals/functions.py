@@ -56,6 +56,24 @@ class Goals(NamedTuple):
         """Repeats one value for each goal over that goal's rows."""
         return values if self.counts is None else np.repeat(values, self.counts)
 
+    def sum_rows(self, values: np.ndarray) -> np.ndarray:
+        """Sums one value for each row over each goal's rows."""
+        if self.counts is None:
+            return values
+        return np.bincount(self.per_row(np.arange(len(self.counts))), values, len(self.counts))
+
+    def distances(self, other: "Goals") -> np.ndarray:
+        """The Euclidean distance from each goal to its counterpart in `other`."""
+        squares = np.square(self.values - other.values.astype(float))
+        return np.sqrt(self.sum_rows(squares.sum(tuple(range(1, squares.ndim)))))
+
+    def toward(self, other: "Goals", share: float) -> "Goals":
+        """The goals that lie `share` of the way to `other`. Whole numbers get there one after another."""
+        values = (1 - share) * self.values.astype(float) + share * other.values.astype(float)
+        if other.values.dtype.kind != "f":
+            values = np.floor(values + (np.arange(values.size).reshape(values.shape) + 0.5) / values.size)
+        return Goals(values.astype(other.values.dtype), self.counts)
+
     def mask_of(self, parts: list[list[int]], picks: np.ndarray) -> np.ndarray:
         """A mask over `values` that selects, along goal i's first axis, the indices in `parts[picks[i]]`."""
         indices = np.arange(self.values.shape[1] if self.counts is None else self.counts.max(initial=0))
@@ -107,21 +125,6 @@ def goal_functions(env: gymnasium.Env | VecEnv) -> GoalFunctions:
         "Hindsight needs the env to have compute_reward(achieved_goal, desired_goal, info). "
         "Add it, or use buffer=replay."
     )
-
-
-def logging_reads(function: GoalFunction, names: set[str]) -> GoalFunction:
-    """The same function. If it is a method, it adds to `names` each attribute of its object that it reads."""
-    if not isinstance(function, types.MethodType) or (twin := _detached(function.__self__)) is function.__self__:
-        return function
-    cls: Any = type(twin)
-    attributes = vars(twin)
-
-    def read(self: Any, name: str) -> Any:
-        names.update(attributes.keys() & {name})
-        return cls.__getattribute__(self, name)
-
-    twin.__class__ = type(cls.__name__, (cls,), {"__getattribute__": read})
-    return types.MethodType(function.__func__, twin)
 
 
 def _remote_reward(envs: VecEnv, *arguments: Any) -> Any:

@@ -13,17 +13,16 @@ from graphher_cli.pipelines.turns import FAR, Turns
 from graphher_cli.spaces.graphs import Rows
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
-    CLINGING,
     COUNTS,
     DESIRED_GOAL,
-    DISTURBANCE,
-    FOCUS_MOVED,
+    GOAL_COST,
     GOAL_KEYS,
     NEIGHBOURS,
     OBSERVATION,
+    STEP_COST,
+    TASK_CHANGED,
 )
 
-SIGNALS = (FOCUS_MOVED, DISTURBANCE, CLINGING)
 SIGHT = 2.5  # in reaches: the distance at which a neighbour has faded to a third
 LINGERING_STEPS = 2
 CLINGING_COST = 0.5  # with the effector at the object's centre; holding it at its goal must still beat missing that
@@ -105,41 +104,42 @@ class Focus(FirstObject):
         self.care, self.setback = care, setback
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
-        """Also adds `neighbours`, and the signals that the buffer reads."""
+        """Also adds `neighbours`."""
         viewed = super().output_space(space)
         self.require_indices(OBSERVATION, self.effector, len(self._robot))
         seen = _vector(max(self.neighbours * (2 * self._axes + 2), 1))
-        return self.add_leaves(viewed, {NEIGHBOURS: seen} | {key: _vector(1) for key in SIGNALS})
+        return self.add_leaves(viewed, {NEIGHBOURS: seen})
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
-        """Chooses each observation's object."""
+        """Chooses each observation's object. While exploring, it also puts the learner's costs into `call.info`."""
         rows = self.rows(batch)
         effector, errors = self.effector_of(rows), (rows.goals - rows.positions).norm(dim=2)
         chosen = self.turns.due(rows, effector, call.exploring)
-        moved = disturbance = clinging = torch.zeros_like(errors[:, :1])
         if call.exploring:
-            chosen, moved = self._lingering(chosen, call)
+            chosen, changed = self._lingering(chosen, call)
         is_other = rows.present & (torch.arange(errors.shape[1]) != chosen)
         if call.exploring:
-            position, disturbance = _pick(rows.positions, chosen), self._disturbance(errors, is_other, call)
+            position, cost = _pick(rows.positions, chosen), self._disturbance(errors, is_other, call)
             if self.turns.release:
                 away = self.turns.in_reaches(position - effector, CLEAR_ACROSS, CLEAR_UP)
-                clinging = CLINGING_COST * (1 - away).clamp(min=0)
+                call.info[GOAL_COST] = CLINGING_COST * (1 - away[:, 0]).clamp(min=0)
             elif self._axes == 3:
-                disturbance = disturbance + self._tossing(position, call)
-            disturbance = disturbance * (1 - moved)
-        seen = {NEIGHBOURS: self._neighbours(rows, chosen, is_other, effector, errors)}
-        return self.view(batch, rows, chosen) | seen | dict(zip(SIGNALS, (moved, disturbance, clinging), strict=True))
+                cost = cost + self._tossing(position, call)
+            call.info |= {TASK_CHANGED: changed[:, 0], STEP_COST: (cost * ~changed)[:, 0]}
+        return self.view(batch, rows, chosen) | {NEIGHBOURS: self._neighbours(rows, chosen, is_other, effector, errors)}
 
     def _lingering(self, due: Tensor, call: Call) -> tuple[Tensor, Tensor]:
-        """While exploring, the turn passes a few steps late, so that the learner sees what reaching a goal leads to."""
+        """The object in focus, and whether it has just changed.
+
+        It follows `due` a few steps late, so that the learner sees what reaching a goal leads to.
+        """
         slot = self.scope + self.name
         last, waited = recall(call, slot, torch.cat([due, torch.zeros_like(due)], dim=1)).split(1, dim=1)
         waited = (waited + 1) * (due != last)
         moved = waited > LINGERING_STEPS
         chosen = torch.where(moved, due, last)
         call.history[slot] = torch.cat([chosen, waited * ~moved], dim=1)
-        return chosen, moved.float()
+        return chosen, moved
 
     def _disturbance(self, errors: Tensor, is_other: Tensor, call: Call) -> Tensor:
         """The cost of moving the other objects in the last step, and of moving placed ones away from their goals."""

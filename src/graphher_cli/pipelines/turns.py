@@ -47,7 +47,8 @@ class Turns:
         if rows.goals.shape[2] == 3:
             rank = rank + HEIGHT_WEIGHT * rows.goals[:, :, self.vertical]
         if self.release:
-            # An exploring turn passes late, so it is due sooner. The next one then starts no further out than in use.
+            # While exploring, the focus changes some steps after it is due, and the hand rises meanwhile. Less headroom
+            # is asked for then, so that the next turn starts at about the height at which it does in evaluation.
             between_fingers = self.in_reaches(rows.positions - effector, 1, 1 if exploring else HEADROOM) <= 1
             held = nearest & between_fingers & ~waiting
             waiting, rank = waiting | held, torch.where(held, -FAR, rank)

@@ -7,10 +7,7 @@ from graphher_cli.scenes.scene import PLANE_AXES, PlaneAxis, Scene, present
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
     ACTION,
-    CLINGING,
     DESIRED_GOAL,
-    DISTURBANCE,
-    FOCUS_MOVED,
     NEIGHBOURS,
     OBSERVATION,
     RELATIVE_GOAL,
@@ -51,6 +48,8 @@ def derived_config(scene: Scene, graph: bool) -> Config:
     focus |= {"vertical": scene.vertical, "neighbours": scene.objects.neighbours}
     focus |= {"release": scene.gripper.action is not None}
     config = _one_object(scene.model_copy(update={"keys": [OBSERVATION]}), graph)
+    if focus["release"]:
+        config["buffer"]["relay"]["release"] = True
     return merged({"buffer": {"objects": credit}, "pipeline": {"env": {"focus": layout | focus}}}, config)
 
 
@@ -201,8 +200,6 @@ def _inputs(scene: Scene, graph: bool) -> Config:
     pieces["near_object"] = {"piece": "close_up", "indices": item.offset, "scale": _length(CLOSE * scene.reach)}
     pieces["near_goal"] = {"piece": "close_up", "key": RELATIVE_GOAL, "scale": _length(CLOSE * scene.tolerance)}
     select: Config = {"drop": [ACHIEVED_GOAL, DESIRED_GOAL, *[HEADING] * turned]}
-    if scene.objects:
-        select["drop"] += [FOCUS_MOVED, DISTURBANCE, CLINGING]
     if not graph:
         assert item.position
         hidden = {*scene.ignore, item.yaw, *(item.tilt or ())}

@@ -25,10 +25,12 @@ ACTION = "action"
 REWARD = "reward"
 
 # A buffer stores these beside the observation from which the step was taken.
+STEP = "step."
 STEP_ACTION = "step.action"
 STEP_REWARD = "step.reward"
 STEP_ENDING = "step.ending"
 EXTRA_REWARD = "step.extra_reward"  # the part of a reward that no goal changes
+STEP_GOAL_COST = "step.goal_cost"  # see GOAL_COST
 EPISODE_RETURN = "step.episode_return"  # of demonstrations only
 FIXED = ("fixed.goal", "fixed.rewards", "fixed.dones", "fixed.steps")  # relabellings made at an episode's end
 FIRST_ROWS = "graph.first_rows"  # where a stored graph's nodes and edges start
@@ -40,17 +42,19 @@ GOES_ON, ENDS_AT_GOAL, ENDS_OTHERWISE = 0, 1, 2
 ENV_REWARD = "graphher.env_reward"  # the env's own reward, which logs show
 FLAG_ADDED = "graphher.flag_added"  # true if `is_success` comes from the tolerance, and not from the env
 
+# An env piece, such as `focus`, may add these to a step's info. Hindsight reads them, and no policy sees them.
+TASK_CHANGED = "graphher.task_changed"  # true if the observation after the step shows another task
+STEP_COST = "graphher.step_cost"  # what the step costs under every goal
+GOAL_COST = "graphher.goal_cost"  # what it costs besides under any goal that it meets
+
 # Built-in pieces and the relay add these.
 HEADING = "heading"  # the angle by which `frame` turned the plane
 TIME_LEFT = "time_left"
 ROOT = "root"  # the state of a body's unactuated joints
 RELATIVE_GOAL = "relative_goal"
-HELPER = "helper"  # 1 in rows of the relay's helper task; absent means 0
+HELPER = "helper"  # the number of a row's helper task, from 1; 0 or absent means the env's own task
 HELPER_GOAL = "helper_goal"
 NEIGHBOURS = "neighbours"  # the objects nearest to the one in focus
-FOCUS_MOVED = "focus_moved"  # 1 if the observation before this one showed another object
-DISTURBANCE = "disturbance"  # what the last step costs for moving objects other than the one in focus
-CLINGING = "clinging"  # what a state costs if its object is at its goal, for the effector's not having let go
 
 
 class KeyClash(UsageError, UserWarning):

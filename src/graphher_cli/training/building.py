@@ -19,7 +19,6 @@ from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import OutcomeRecorder, SuccessRule
 from graphher_cli.envs.seeding import TRAINING, SeededEpisodes
 from graphher_cli.envs.shortcuts import take_shortcuts
-from graphher_cli.envs.staged import StagedEnv
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError
@@ -27,7 +26,7 @@ from graphher_cli.pipelines import EntityGraph, Normalise, Pipeline, RelaySlots,
 from graphher_cli.spaces.graphs import has_graph
 from graphher_cli.spaces.keys import MASK
 from graphher_cli.training.callbacks import CollectingLogger
-from graphher_cli.training.curriculum import stage_env
+from graphher_cli.training.curriculum import StagedEnv, stage_env
 
 
 class LentEnv(gymnasium.Wrapper):

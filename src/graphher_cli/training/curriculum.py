@@ -1,22 +1,94 @@
 """A curriculum: stages of env arguments that a run's training envs go through, with one buffer."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from graphher_cli.config.environment import build_env
 from graphher_cli.config.settings import Settings, Stage
-from graphher_cli.envs.outcomes import Outcome
-from graphher_cli.envs.shortcuts import take_shortcuts
-from graphher_cli.envs.staged import StagedEnv
-from graphher_cli.goals.practice import PracticeGoals
+from graphher_cli.envs.outcomes import Outcome, find_success_key, read_flag
+from graphher_cli.errors import UsageError
+from graphher_cli.goals.functions import goal_functions, require_goal_keys
 from graphher_cli.runs.logs import STAGE
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL
 from graphher_cli.training.console import say
 from graphher_cli.training.snapshot import rng_kept
+
+
+class StagedEnv(gymnasium.Wrapper):
+    """Stands for the env that `build(stage)` gives. A change of `stage` takes effect at the next reset."""
+
+    def __init__(self, build: Callable[[int], gymnasium.Env]) -> None:
+        super().__init__(build(0))
+        self._build = build
+        self.stage = self._built_stage = 0
+
+    def reset(self, **kwargs: Any) -> Any:
+        """Starts an episode of the current stage."""
+        if self.stage != self._built_stage:
+            self.env.close()
+            self.env, self._built_stage = self._build(self.stage), self.stage
+        return self.env.reset(**kwargs)
+
+
+class PracticeGoals(gymnasium.Wrapper):
+    """In a `share` of episodes, moves the goal by a random part of `offset`, and judges the steps by that goal.
+
+    The offset is repeated along a longer goal, so it moves every object's position alike. A practice episode is a
+    success if its last step has the reward of a goal that is met. Only a crash or a time limit ends it.
+    """
+
+    def __init__(self, env: gymnasium.Env, share: float, offset: Sequence[float], success_key: str | None) -> None:
+        super().__init__(env)
+        require_goal_keys(env.observation_space)
+        space: Any = env.observation_space
+        goal = space[DESIRED_GOAL]
+        goal = goal.feature_space if isinstance(goal, spaces.Sequence) else goal
+        if not (isinstance(goal, spaces.Box) and goal.dtype.kind == "f" and goal.shape) or goal.shape[-1] % len(offset):
+            raise UsageError(
+                f"practice.offset has {len(offset)} values, which do not fit a goal of {goal}. Practice needs goals "
+                "of floats, and a value for each axis."
+            )
+        self.share, self._success_key = share, success_key
+        self._offset = np.resize(offset, goal.shape[-1]).astype(goal.dtype)
+        self._rng = np.random.default_rng()
+        self._shift: np.ndarray | None = None
+
+    def reset(self, *, seed: int | None = None, **kwargs: Any) -> Any:
+        """Starts an episode. Its seed also decides on the practice goal, so that it can be played again."""
+        observation, info = self.env.reset(seed=seed, **kwargs)
+        if seed is not None:
+            self._rng = np.random.default_rng([seed, 1])  # The env's own generator starts from `seed` alone.
+        self._shift = self._rng.random() * self._offset if self._rng.random() < self.share else None
+        self._reward = goal_functions(self.env).reward
+        return self._shifted(observation), info
+
+    def step(self, action: Any) -> Any:
+        """Steps the env."""
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if self._shift is None:
+            return observation, reward, terminated, truncated, info
+        achieved, own_goal = observation[ACHIEVED_GOAL], observation[DESIRED_GOAL]
+        own, practice, best = (
+            float(np.sum(self._reward(achieved, goal, info))) for goal in (own_goal, own_goal + self._shift, achieved)
+        )
+        key = self._success_key or find_success_key(info)
+        if terminated and (own >= best or (key and read_flag(info, key))):  # That goal is not the learner's.
+            terminated, truncated = False, True
+        if key:
+            info = info | {key: practice >= best}
+        return self._shifted(observation), float(reward) - own + practice, terminated, truncated, info
+
+    def _shifted(self, observation: dict[str, Any]) -> dict[str, Any]:
+        if self._shift is None:
+            return observation
+        return observation | {DESIRED_GOAL: observation[DESIRED_GOAL] + self._shift}
 
 
 def stages_of(settings: Settings) -> list[Stage]:
@@ -37,7 +109,7 @@ def stage_env(settings: Settings, kwargs: dict[str, Any], index: int) -> gymnasi
     """The training env of one stage, with these further `kwargs`."""
     stage = stages_of(settings)[index]
     with rng_kept():  # Building seeds the global generators, from which exploration draws.
-        env = take_shortcuts(build_env(settings.env, settings.seed, **kwargs | stage.kwargs))
+        env = build_env(settings.env, settings.seed, **kwargs | stage.kwargs)
     if stage.practice is None:
         return env
     try:
@@ -65,11 +137,11 @@ class Curriculum:
         self.progress = Progress([0] * envs.num_envs)
         self._contract = getattr(buffer, "contract", None)
         # With workers, hindsight has an env of its own to compute rewards, which must keep up with theirs.
-        self._judge: StagedEnv | None = None
+        self._reward_env: StagedEnv | None = None
         if settings.curriculum and settings.workers and self._contract is not None:
-            self._judge = StagedEnv(lambda index: stage_env(settings, {}, index))
-            self._announce()
-            buffer.set_env(self._judge)
+            self._reward_env = StagedEnv(lambda index: stage_env(settings, {}, index))
+            self._switch_envs()
+            buffer.set_env(self._reward_env)
 
     def update(self, step: int, episodes: list[Outcome]) -> bool:
         """Counts the episodes that have ended, and goes on to the next stage if it is time. Says whether it did."""
@@ -82,22 +154,24 @@ class Curriculum:
         mastered = stage.success_rate is not None and rate >= stage.success_rate
         if advances := mastered or (stage.steps is not None and step - progress.since >= stage.steps):
             self.progress = Progress(progress.playing, progress.stage + 1, step)
-            self._announce()
+            self._switch_envs()
             say(f"step {step:,}: stage {self.progress.stage + 1} of the curriculum begins")
-        self._excuse_rewards()
+        self._inform_contract()
         return advances
 
-    def _announce(self) -> None:
+    def _switch_envs(self) -> None:
         self._envs.set_attr("stage", self.progress.stage)
-        if self._judge is not None:
-            self._judge.stage = self.progress.stage
+        if self._reward_env is not None:
+            self._reward_env.stage = self.progress.stage
             with rng_kept():
-                self._judge.reset(seed=0)
+                self._reward_env.reset(seed=0)
 
-    def _excuse_rewards(self) -> None:
-        """A stage may change `compute_reward`, which then contradicts the episodes that began before it."""
+    def _inform_contract(self) -> None:
+        """Tells hindsight when episodes of an earlier stage, which may have had another reward, are under way."""
         if self._contract is not None:
             self._contract.in_transition = set(self.progress.playing) != {self.progress.stage}
+            if self._stages[self.progress.stage].practice:  # Its episodes go on at their goals.
+                self._contract.facts.went_on_after_success = True
 
     def logged(self) -> dict[str, int]:
         """The stage for metrics.csv, counted from 1. A run without a curriculum logs none."""
@@ -116,10 +190,10 @@ class Curriculum:
                 self._envs.set_attr("stage", stage, index)
         yield
         if state is not None:
-            self._announce()
-            self._excuse_rewards()
+            self._switch_envs()
+            self._inform_contract()
 
     def close(self) -> None:
         """Closes the env that it built for hindsight, if any."""
-        if self._judge is not None:
-            self._judge.close()
+        if self._reward_env is not None:
+            self._reward_env.close()
