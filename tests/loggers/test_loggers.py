@@ -7,14 +7,17 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import wandb
 import yaml
 from gymnasium import spaces
 from PIL import Image
+from stable_baselines3.common.callbacks import BaseCallback
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.tensorboard import SummaryWriter
@@ -40,8 +43,8 @@ class Coin(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 2}  # noqa: RUF012
     observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
 
-    def __init__(self, render_mode=None):
-        self.render_mode, self.steps = render_mode, 0
+    def __init__(self, render_mode=None, flag_from=0):
+        self.render_mode, self.flag_from, self.steps = render_mode, flag_from, 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -50,7 +53,8 @@ class Coin(gymnasium.Env):
     def step(self, action):
         self.steps += 1
         ended, won = self.np_random.random(2) < (0.3, 0.5)
-        return np.zeros(1, np.float32), float(action), bool(ended), False, {"is_success": won}
+        info = {"is_success": won} if self.steps > self.flag_from else {}
+        return np.zeros(1, np.float32), float(action), bool(ended), False, info
 
     def render(self):
         return np.full((48, 48, 3), 60 * self.steps % 256, np.uint8)
@@ -129,6 +133,44 @@ def test_both_at_once_hold_the_config_the_counts_and_the_videos():
     assert sent == {path.read_bytes() for path in RUN.glob("videos/*.mp4")}
 
 
+class LogsToWandb(BaseCallback):
+    """Logs twice as often as the env steps, so that W&B's own step runs ahead of the run's."""
+
+    def _on_step(self):
+        for _ in range(2):
+            wandb.log({"mine": self.num_timesteps})
+        return True
+
+
+@pytest.mark.slow
+def test_callbacks_can_use_the_global_wandb_run_in_each_job_of_a_sweep(monkeypatch):
+    callbacks = f"callbacks=[{{_target_:{__name__}.LogsToWandb}},{{_target_:wandb.integration.sb3.WandbCallback}}]"
+    monkeypatch.setattr(sys.modules[__name__], "RUN", Path("sweep/1"))
+    overrides = [word for word in TRAIN if "run_dir" not in word] + [callbacks, "total_steps=20"]
+    assert exit_status(["train", *overrides]) == 2
+    assert exit_status(["train", "-m", *overrides, "logger=wandb", "seed=0,1", "hydra.sweep.dir=sweep"]) == 0
+    assert exit_status(["resume", str(RUN), "total_steps=40"]) == 0
+    sent = [row for stretch in leet("history", "--keys", "mine,step,result/*") for row in stretch["rows"]]
+    assert [row["mine"] for row in sent if "mine" in row] == sorted([*range(1, 41)] * 2)
+    assert [[row[key] for key in ("step", *COUNTS)] for row in sent if COUNTS[0] in row] == csv_counts()
+    assert [row["_step"] for row in sent] == list(range(84))
+    assert wandb.run is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("threshold", [None, 0])
+def test_all_loggers_count_alike_when_the_success_flag_appears_late(threshold):
+    gymnasium.register(f"LateCoin{threshold}-v0", Coin, threshold, max_episode_steps=3, kwargs={"flag_from": 400})
+    graphher_cli.train([*TRAIN, BOTH, f"env.id=LateCoin{threshold}-v0", "total_steps=450", "log.every=150"])
+    (stretch,), found, folder = leet("history", "--keys", "result/*"), events(), RunFolder(RUN)
+    for name in ("success", "failed"):
+        key, total = f"result/{name}", folder.read_info()["outcomes"][name]
+        assert total > 0 and total == sum(row.get(name, 0) for row in folder.read_episodes())
+        assert total == sum(point.value for point in found.Scalars(key))
+        assert total == sum(row.get(key, 0) for row in stretch["rows"])
+        assert total == sum(row.get(key, 0) for row in folder.read_metrics())
+
+
 @pytest.mark.slow
 def test_no_key_means_offline_with_a_hint_and_no_prompt(monkeypatch, capsys):
     monkeypatch.delenv("WANDB_MODE")
@@ -151,7 +193,7 @@ def crash():
 )
 @pytest.mark.slow
 def test_a_resumed_run_is_the_same_run_with_no_gaps_or_repeats(trap, status, exit_codes, monkeypatch):
-    graphher_cli.train([*TRAIN, "total_steps=10"])
+    graphher_cli.train([*TRAIN, "total_steps=10"])  # The loggers get this stretch's rows when they are added.
     step = EpisodeTracker.step_wait
 
     def trapped_step(envs):
@@ -182,15 +224,6 @@ def test_what_a_kill_takes_with_it_is_logged_again():
     fork.join()
     assert fork.exitcode == -signal.SIGKILL
     assert exit_status(["resume", str(RUN)]) == 0
-    assert len(csv_counts()) == 6
-    assert tensorboard_counts() == wandb_counts() == csv_counts()
-
-
-@pytest.mark.slow
-def test_a_stretch_without_the_loggers_is_filled_in():
-    graphher_cli.train([*TRAIN, BOTH, "total_steps=20"])
-    assert exit_status(["resume", str(RUN), "total_steps=40", "logger=csv"]) == 0
-    assert exit_status(["resume", str(RUN), "total_steps=60", BOTH]) == 0
     assert len(csv_counts()) == 6
     assert tensorboard_counts() == wandb_counts() == csv_counts()
 

@@ -46,6 +46,15 @@ def test_the_host_and_key_of_wandb_login_are_used(server, monkeypatch):
     assert server.credentials == {f"Basic {base64.b64encode(f'api:{KEY}'.encode()).decode()}"}
 
 
+def test_rows_are_not_lost_on_resuming_when_a_callback_has_logged_ahead(server):
+    for steps in ([10], [10, 20]):
+        loggers = opened(steps, [])
+        wandb.log({"mine": 1}, step=100 * steps[-1], commit=True)
+        loggers.close(failed=False)
+    assert [row["step"] for row in map(json.loads, server.lines) if "loss" in row] == [10, 20]
+    assert server.steps() == [10, 1000, 1001, 2000]
+
+
 @pytest.mark.parametrize(("options", "uploaded"), [({}, []), ({"mode": "online"}, [10])])
 def test_wandb_offline_is_heeded_unless_the_run_names_a_mode(options, uploaded, server):
     Path("wandb").mkdir()

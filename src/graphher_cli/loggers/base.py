@@ -23,9 +23,9 @@ class Logger(Protocol):
 class StepMarker:
     """The last step that a logger took, kept in a file so that a resumed run knows where to go on."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, name: str = "logged_step") -> None:
         directory.mkdir(exist_ok=True)
-        self._path = directory / "logged_step"
+        self._path = directory / name
 
     def read(self) -> float:
         """The stored step, or -1 if there is none."""

@@ -42,6 +42,19 @@ def disabled_run(folder: str) -> Iterator[None]:
         yield
 
 
+def _has_credentials() -> bool:
+    """Whether the client knows a key. It neither prompts nor contacts the server."""
+    import wandb
+
+    client = wandb.setup().settings
+    before = client.mode, client.silent
+    client.mode, client.silent = "online", True  # `login` looks for no key after `wandb offline`.
+    try:
+        return wandb.run is not None or wandb.login(prompt=False, verify=False)
+    finally:
+        client.mode, client.silent = before
+
+
 def _end_service(own_run: Any = None) -> None:
     """Ends the client's service process, unless the user's own W&B runs need it.
 
@@ -58,7 +71,10 @@ class WandbLogger:
     """Starts or continues the W&B run `run_id`. `options` are arguments of `wandb.init`, where None sets nothing.
 
     The client's own settings give the key, the host and the mode. With no key or no server it logs offline, and it
-    never prompts.
+    never prompts. The run becomes `wandb.run`, for callbacks, unless the user has one open already.
+
+    W&B counts its own steps, which only ever rise. They equal ours until a callback logs more often than the envs step,
+    so our values are plotted against the value "step".
     """
 
     def __init__(
@@ -75,14 +91,21 @@ class WandbLogger:
         self._run = self._start({"id": run_id, "dir": folder, "config": config, "name": folder.resolve().name} | given)
         if self._run.offline:
             say(f"W&B logs offline. To upload: wandb sync {shlex.quote(str(folder))}/wandb/offline-run-*")
-        self._run.define_metric("*", step_metric="step")
+        self._defined = {"step"}
         # W&B cannot delete rows, so the steps that a resumed run repeats are not sent again. The server knows best how
         # far it has got, except about offline stretches. For those a marker is kept. It moves only on closing, because
         # a kill loses what the client has buffered.
         self._marker = StepMarker(folder / "wandb")
-        self.logged_step: float = self._run.step - 1 if self._run.resumed else -1
+        self._own_marker = StepMarker(folder / "wandb", "next_wandb_step")
+        held = dict(self._run.summary) if self._run.resumed else {"step": -1}
+        self.logged_step: float = held.get("step", self._marker.read())
+        self._first_own_step = int(held.get("_step", -1)) + 1
         if any(folder.glob("wandb/offline-run-*")):
             self.logged_step = max(self.logged_step, self._marker.read())
+            self._first_own_step = max(self._first_own_step, int(self._own_marker.read()))
+        if self._run.offline and self._first_own_step:
+            # A callback's rows would count from 0 again, and the stretches would collide once they are synced.
+            self._run.log({}, step=self._first_own_step, commit=False)
         self._stretch = Path(self._run.dir).parent
         self._open_stretch = folder / "wandb" / "open_stretch"
         self._set_killed_stretch_aside()
@@ -91,13 +114,12 @@ class WandbLogger:
     def _start(self, arguments: dict[str, Any]) -> Any:
         """Calls `wandb.init` in the mode that was asked for, or offline if that cannot work."""
         import wandb
-        from wandb.sdk.lib import wbauth
 
         client = wandb.setup().settings
         settings = wandb.Settings(
             silent=True,
             console="off",
-            reinit="create_new",
+            reinit="create_new" if wandb.run else "default",
             init_timeout=CONNECT_SECONDS,
             finish_timeout=client.finish_timeout or FINISH_SECONDS,
             finish_timeout_raises=True,
@@ -105,8 +127,7 @@ class WandbLogger:
         if arguments.get("mode", client.mode) in ("offline", "dryrun", "disabled"):
             return wandb.init(settings=settings, **arguments)
         try:
-            # This is the look-up behind `wandb.login`, which would also rewrite the user's settings file.
-            if wbauth.authenticate_session(host=client.base_url, source="graphher", prompt=False):
+            if _has_credentials():
                 return wandb.init(settings=settings, resume="allow", **arguments)
             self._say("W&B has no API key (run `wandb login`).")
         except wandb.Error as error:
@@ -122,6 +143,10 @@ class WandbLogger:
             if stretch.name == name and not stretch.samefile(self._stretch):
                 stretch.rename(stretch.with_name(f"killed-{name}"))
 
+    def _next_own_step(self) -> int:
+        """The lowest of W&B's own steps that is still free. A resumed run reports 0 until it has logged."""
+        return max(int(self._run.step), self._first_own_step)
+
     def write(self, row: Mapping[str, float]) -> None:
         """Logs a row's values, with the video of that step's evaluation if there is one."""
         import wandb
@@ -129,18 +154,22 @@ class WandbLogger:
         values: dict[str, Any] = dict(row)
         if (video := self._folder.video_path(row["step"])).exists():
             values["eval/video"] = wandb.Video(str(video), format="mp4")
-        # Without a step, each offline stretch would count from 0, and the stretches would collide once synced.
-        self._run.log(values, step=int(row["step"]), commit=True)
+        for key in values.keys() - self._defined:
+            self._run.define_metric(key, step_metric="step")
+            self._defined.add(key)
+        self._run.log(values, step=max(int(row["step"]), self._next_own_step()), commit=True)
         self.logged_step = row["step"]
 
     def close(self, failed: bool) -> None:
         """Finishes the W&B run, and notes how far it has got. It gives up on a server that does not answer."""
         try:
+            own_step = self._next_own_step()
             self._run.finish(exit_code=int(failed))
         except TimeoutError:  # The marker stays, so a resumed run sends what the server lacks.
             self._say(f"W&B did not get every row. To upload the rest: wandb sync {shlex.quote(str(self._stretch))}")
         else:
             self._marker.write(self.logged_step)
+            self._own_marker.write(own_step)
             self._open_stretch.unlink(missing_ok=True)
         finally:
             _end_service(self._run)
