@@ -170,26 +170,68 @@ ROBOT = types.SimpleNamespace(position=None, connections=0, most_connections=0, 
 
 
 class Robot(gymnasium.Env):
-    """Every instance drives the one `ROBOT`, which counts the steps that start where another instance left it."""
+    """Every instance drives the one `ROBOT`, which counts the steps that start where another instance left it.
+
+    `start` is where a reset puts it: at a "seeded" place, at "home", or "anywhere" whatever the seed.
+    """
 
     observation_space, action_space = spaces.Box(-9, 9, (1,)), box(1)
 
-    def __init__(self):
+    def __init__(self, start="seeded", trains=False):
+        self.start, self.trains = start, trains
         ROBOT.connections += 1
         ROBOT.most_connections = max(ROBOT.most_connections, ROBOT.connections)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.left_at = ROBOT.position = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        random = np.random.default_rng() if self.start == "anywhere" else self.np_random
+        self.left_at = ROBOT.position = random.uniform(-1, 1, 1).astype(np.float32) * (self.start != "home")
         return ROBOT.position, {}
 
     def step(self, action):
-        ROBOT.jumps += ROBOT.position is not self.left_at
+        ROBOT.jumps += self.trains and ROBOT.position is not self.left_at
         self.left_at = ROBOT.position = ROBOT.position + 0.1 * action
         return ROBOT.position, -abs(float(ROBOT.position[0])), False, False, {}
 
     def close(self):
         ROBOT.connections -= 1
+
+
+class RemoteRobot(gymnasium.Env):
+    """As `Robot`, but the robot is a file, which other processes reach too. It raises if it was moved."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (1,)), box(1)
+
+    def __init__(self, trains=False):
+        self.trains = trains
+
+    def move_to(self, position):
+        self.left_at = np.float32(position)
+        self.left_at.tofile("robot")
+        return self.left_at
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.move_to(self.np_random.uniform(-1, 1, 1)), {}
+
+    def step(self, action):
+        position = np.fromfile("robot", np.float32)
+        assert position == self.left_at or not self.trains
+        return self.move_to(position + 0.1 * action), 0.0, False, False, {}
+
+
+class Paid(gymnasium.Env):
+    """Each step pays what the reset's options say, or 1."""
+
+    observation_space = action_space = box(1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.pay = (options or {}).get("pay", 1.0)
+        return np.array([self.pay / 100], np.float32), {}
+
+    def step(self, action):
+        return np.array([self.pay / 100], np.float32), self.pay, False, False, {}
 
 
 def space_of(kind):
@@ -225,6 +267,8 @@ class Sampled(gymnasium.Env):
 
 gymnasium.register("Robot-v0", Robot, max_episode_steps=7)
 gymnasium.register("Sampled-v0", lambda faulty=False, **kwargs: Faults(Sampled(**kwargs), faulty), max_episode_steps=9)
+gymnasium.register("RemoteRobot-v0", RemoteRobot, max_episode_steps=7)
+gymnasium.register("Paid-v0", lambda faulty=False: Faults(Paid(), faulty), max_episode_steps=7)
 gymnasium.register("Point-v0", lambda faulty=False, **kwargs: Faults(Point(**kwargs), faulty), max_episode_steps=7)
 gymnasium.register("Springs-v0", lambda faulty=False: Faults(SpringNetworkEnv((2, 4)), faulty), max_episode_steps=7)
 gymnasium.register("Scripted-v0", Scripted)

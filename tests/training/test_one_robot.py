@@ -17,6 +17,7 @@ from toy_run_envs import ROBOT
 
 ONE = tiny("Robot", "replay", "td3", "n_envs=1")
 IN_TRAINING_ENV = "eval.in_training_env=true"
+TRAINS = "env.per_env_kwargs=[{trains:true}]"
 
 
 @pytest.fixture(autouse=True)
@@ -29,15 +30,45 @@ def test_without_evaluation_one_env_is_open_at_a_time():
     assert (ROBOT.most_connections, ROBOT.connections) == (1, 0)
 
 
-def test_evaluating_in_the_training_env_opens_no_other_and_changes_nothing_that_is_learnt():
-    run = trained("run", ONE, IN_TRAINING_ENV)
-    assert (ROBOT.most_connections, ROBOT.connections, ROBOT.jumps) == (1, 0, 0)
-    # Episodes end on steps 42 and 84, within the rollouts that end on 45 and 85.
-    assert [row["step"] for row in rows(run, "metrics") if row["eval/return"]] == ["45", "85", "120"]
+@pytest.fixture(scope="module")
+def unevaluated(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("unevaluated") / "run", ONE, "eval.episodes=0")
+
+
+def evaluated_steps(run):
+    return [int(row["step"]) for row in rows(run, "metrics") if row["eval/return"]]
+
+
+@pytest.mark.parametrize(("override", "connections"), [(IN_TRAINING_ENV, 1), (TRAINS, 2)])
+def test_evaluations_wait_for_the_episodes_end_and_change_nothing_that_is_learnt(override, connections, unevaluated):
+    run = trained("run", ONE, override)
+    assert (ROBOT.most_connections, ROBOT.connections, ROBOT.jumps) == (connections, 0, 0)
+    assert evaluated_steps(run) == [45, 85, 120]  # Episodes end on steps 42 and 84, and rollouts on 45 and 85.
     assert_logs_agree(run)
-    unevaluated = trained("unevaluated", ONE, "eval.episodes=0")
     assert same_weights(weights(run), weights(unevaluated))
     assert rows(run, "episodes") == rows(unevaluated, "episodes")
+
+
+@pytest.mark.parametrize(("start", "buffer", "algo"), [("home", "replay", "td3"), ("anywhere", "rollout", "a2c")])
+def test_no_step_spans_an_evaluation_however_the_robot_resets(start, buffer, algo):
+    variant = "eval.variants={again:{}}"
+    run = trained("run", tiny("Robot", buffer, algo, "n_envs=1", TRAINS, f"env.kwargs.start={start}", variant))
+    assert (ROBOT.jumps, len(evaluated_steps(run))) == (0, 3)
+
+
+@pytest.mark.slow
+def test_a_robot_that_a_worker_drives_is_waited_for_too():
+    run = trained("run", tiny("RemoteRobot", "replay", "td3", "n_envs=1", "workers=true", TRAINS))
+    assert evaluated_steps(run) == [45, 85, 120]
+
+
+def test_several_training_envs_on_one_robot_are_refused(capsys):
+    assert train("run", ONE, "n_envs=2") != 0
+    assert "share one robot" in capsys.readouterr().err
+
+
+def test_separate_envs_are_evaluated_on_time():
+    assert evaluated_steps(trained("run", tiny("Point", "replay", "td3", "n_envs=1"))) == [40, 80, 120]
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """A policy that acts on the env's own observations, and how it is stored and loaded."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from graphher_cli.envs.outcomes import SuccessRule
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call, build_pipeline, pipeline_spec
 from graphher_cli.policies.base import PipelinePolicy
-from graphher_cli.runs import FORMAT_VERSION
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.runs.migrations import stamped, upgrade
 from graphher_cli.spaces.codec import contains_graph, walk
 from graphher_cli.spaces.graphs import Batch, has_action_mask, to_tensor
 from graphher_cli.spaces.keys import COUNTS, MASK
@@ -28,6 +29,13 @@ class Agent:
         self.policy, self.interface = policy, interface
         self._graphs = contains_graph(interface.codec.source)
         self._first_leaf = next(((p, leaf) for p, leaf in walk(interface.codec.source) if leaf.shape is not None), None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped({"policy": self.policy, "interface": self.interface})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgrade("agent", state)
+        Agent.__init__(self, state["policy"], state["interface"])
 
     def predict(
         self,
@@ -46,8 +54,8 @@ class Agent:
             observation = _with_mask(observation, action_masks)
         many = self._unstacked(observation)
         observations = [observation] if many is None else many
-        starts = np.broadcast_to(False if episode_start is None else episode_start, len(observations))
-        call = Call(not deterministic, episode_start=torch.tensor(starts, dtype=torch.bool), history=dict(state or {}))
+        starts = np.full(len(observations), False if episode_start is None else episode_start, bool)
+        call = Call(not deterministic, episode_start=torch.from_numpy(starts), history=dict(state or {}))
         device = self.policy.device
         batch = Batch({key: to_tensor(v, device) for key, v in self.interface.observe(observations, call).items()})
         with torch.no_grad():
@@ -100,8 +108,7 @@ def saved_model(model: Any, recipe: dict[str, Any], interface: EnvInterface, rul
     """
     # The algorithm, and not the config, may have given the policy these two options.
     given = {"n_critics": model.policy_kwargs.get("n_critics"), "use_sde": model.use_sde}
-    return recipe | {
-        "format_version": FORMAT_VERSION,
+    return stamped(recipe) | {
         "step": model.num_timesteps,
         "options": recipe["options"] | {name: value for name, value in given.items() if value},
         "interface": interface.to_json(),
@@ -126,3 +133,14 @@ def agent_from_model(saved: dict[str, Any], trust_code: bool) -> Agent:
 def load(run: str | os.PathLike[str], model: str = "best", trust_code: bool = False) -> Agent:
     """The "best" or "latest" policy of a run. See `graphher_cli.load`."""
     return agent_from_model(RunFolder(run).load_model(model), trust_code)
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Gives torch `count` threads within the block. Results depend on that number."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from graphher_cli.agent import evaluation
+from graphher_cli.agent.agent import torch_threads
 from graphher_cli.agent.saved_run import SavedRun
-from graphher_cli.agent.threads import torch_threads
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
 from graphher_cli.config.limits import MAX_SIZES
 from graphher_cli.config.settings import Section, Seed

@@ -1,13 +1,19 @@
-"""Gives every episode a seed of its own, so that any episode can be played again."""
+"""Gives every episode a seed from which it can be played again, and refuses the wrappers that would prevent that."""
 
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from graphher_cli.errors import GraphTooLarge
+from graphher_cli.errors import GraphTooLarge, UsageError
 
 TRAINING, EVALUATION, PROBING, RECORDING = range(4)  # Independent streams of seeds.
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def episode_seed(seed: int, stream: int, env: int, episode: int) -> int:
@@ -50,3 +56,67 @@ class SeededEpisodes(gymnasium.Wrapper):
             if terminated or truncated:
                 return None
         return observation
+
+
+def require_stateless_wrappers(env: gymnasium.Env, play: Callable[[], object]) -> None:
+    """Refuses a wrapper whose observations or rewards depend on earlier episodes, as with running statistics.
+
+    No run could save that state, and evaluation would have a state of its own. `play` must reset `env` with one fixed
+    seed and take one fixed step. It is called twice, unless all wrappers are ours or those of `gymnasium.make`.
+    """
+    wrappers = []
+    while isinstance(env, gymnasium.Wrapper):
+        if not type(env).__module__.startswith(("graphher_cli.", "gymnasium.wrappers.common")):
+            wrappers.append(env)
+        env = env.env
+    # Gymnasium's own are known by their switch, also around an env that does not repeat itself.
+    found = [wrapper for wrapper in wrappers if getattr(wrapper, "update_running_mean", False)]
+    if wrappers and not found:
+        first, second = (_trace(wrappers, play) for _ in range(2))
+        for wrapper, before, after in zip(wrappers, first, second, strict=True):
+            same_inputs, same_outputs, same_state = (one == other for one, other in zip(before, after, strict=True))
+            is_random = any(isinstance(value, GENERATORS) for value in vars(wrapper).values())
+            found += [wrapper] if same_inputs and not (same_outputs or same_state or is_random) else []
+    if found:
+        raise UsageError(
+            f"The wrapper {type(found[0]).__name__} changes observations or rewards by what it has seen in earlier "
+            "episodes. A run cannot save that, so evaluating, loading and resuming would go wrong. Remove it: the "
+            "normalise piece scales observations by statistics that are saved, and reward_scale scales rewards."
+        )
+
+
+def _trace(wrappers: list[Any], play: Callable[[], object]) -> list[tuple[list[bytes], list[bytes], list[bytes]]]:
+    """What each wrapper was given during `play`, what it gave, and its attributes afterwards."""
+    random.seed(0)  # A wrapper may draw noise from the global generators.
+    np.random.seed(0)
+    with contextlib.ExitStack() as stack:
+        calls = [[stack.enter_context(_recorded(layer)) for layer in (one.env, one)] for one in wrappers]
+        play()
+    states = [[_pickled(value) for name, value in vars(one).items() if name != "env"] for one in wrappers]
+    return [(given, gave, state) for (given, gave), state in zip(calls, states, strict=True)]
+
+
+@contextlib.contextmanager
+def _recorded(env: Any) -> Iterator[list[bytes]]:
+    """Lists the observations and rewards that `env` gives within the block."""
+    results: list[bytes] = []
+
+    def record(method: Any, count: int, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        results.append(_pickled(result[:count]))
+        return result
+
+    own = dict(vars(env))  # It may be recorded twice, as one wrapper and as the env of another.
+    env.reset, env.step = partial(record, env.reset, 1), partial(record, env.step, 2)
+    try:
+        yield results
+    finally:
+        del env.reset, env.step
+        vars(env).update({name: own[name] for name in ("reset", "step") if name in own})
+
+
+def _pickled(value: Any) -> bytes:
+    """A value in a form that can be compared. It is empty for what cannot be pickled, such as a connection."""
+    with contextlib.suppress(Exception):
+        return pickle.dumps(value)
+    return b""

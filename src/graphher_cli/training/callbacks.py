@@ -2,16 +2,22 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 from graphher_cli.config.instantiating import RUN_DIR, instance_of
 from graphher_cli.config.settings import Settings
 from graphher_cli.config.yaml_files import map_text
+from graphher_cli.envs.adapter import AdaptedEnv
+from graphher_cli.envs.interface import EnvInterface
+from graphher_cli.envs.vector import RecordVecEnv
+from graphher_cli.errors import UsageError
 from graphher_cli.loggers.wandb import disabled_run
 
 
@@ -27,7 +33,31 @@ def check_callbacks(settings: Settings) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         if settings.callbacks and settings.logger.wandb is not None:  # W&B's own callback asks for a run.
             stack.enter_context(disabled_run(folder))
-        build_callbacks(settings.callbacks, folder)
+        try:
+            build_callbacks(settings.callbacks, folder)
+        except UsageError as error:
+            if settings.logger.wandb is None and "wandb.init" in str(error):
+                raise UsageError(f"{error} It needs a W&B run, so set logger=wandb.") from error
+            raise
+
+
+def adapt_eval_envs(callbacks: list[BaseCallback], interface: EnvInterface) -> None:
+    """Gives the envs of SB3's `EvalCallback` the env and action pipelines, which the model relies on."""
+    for callback in _nested(callbacks):
+        if isinstance(callback, EvalCallback):
+            if not isinstance(callback.eval_env, DummyVecEnv):
+                raise UsageError("EvalCallback needs a Gymnasium env, or a DummyVecEnv, as its eval_env.")
+            envs = callback.eval_env.envs
+            interface.require_fit(envs[0], "give EvalCallback an eval_env like the run's")
+            callback.eval_env = VecMonitor(RecordVecEnv([partial(AdaptedEnv, env, interface) for env in envs]))
+
+
+def _nested(callbacks: list[Any]) -> Iterator[BaseCallback]:
+    """Each callback, and those that it calls in turn."""
+    for callback in callbacks:
+        if isinstance(callback, BaseCallback):
+            yield callback
+            yield from _nested([*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)])
 
 
 class CollectingLogger(Logger):

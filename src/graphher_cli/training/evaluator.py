@@ -71,7 +71,7 @@ class Evaluator:
         return 0 if self.last is None else int(self.last["step"])
 
     def test_for_sharing(self, reset_training_envs: Callable[[], None]) -> None:
-        """Finds out whether evaluations must wait. This may call `reset_training_envs`, and moves them no further.
+        """Finds out whether evaluations must wait. This may call `reset_training_envs`, but never steps them.
 
         The evaluation env plays the same steps twice. Before the very last one, the training envs are reset.
         """
@@ -90,6 +90,8 @@ class Evaluator:
             self._waits = not _close(expected_last, next(again))
         if self._waits and settings.n_envs > 1:
             raise UsageError("The envs move each other, so they share one robot or simulator. Set n_envs=1.")
+        if self._waits:  # That last step has moved the training env too.
+            self._model.env.restart_first_env()
 
     def _random_steps(self) -> Iterator[Any]:
         envs = trial_envs(self._checked.env, self._checked.interface, self._checked.rule)

@@ -14,6 +14,7 @@ from typing import Any
 from graphher_cli.errors import GraphTooLarge, RunFailed, RunInterrupted
 from graphher_cli.runs import FORMAT_VERSION
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.training.console import say
 from graphher_cli.training.refusals import cause_of
 
 RECORDED_PACKAGES = (
@@ -61,7 +62,8 @@ def ending_recorded(folder: RunFolder, info: dict[str, Any]) -> Iterator[None]:
             folder.write_info(info)
 
     try:
-        folder.clear_error()
+        if kept := folder.begin():
+            say(f"What the run wrote after its last checkpoint is kept in '{kept}'.")
         yield
         record("finished")
     except RunInterrupted as stop:

@@ -7,14 +7,15 @@ import contextlib
 import copy
 import signal
 import time
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from graphher_cli.algorithms.common import PipelineAlgorithm
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import GraphTooLarge, RunInterrupted
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.training.callbacks import RunCallbacks, build_callbacks
+from graphher_cli.training.callbacks import RunCallbacks, adapt_eval_envs, build_callbacks
 from graphher_cli.training.checks import CheckedRun
 from graphher_cli.training.console import say, warn
 from graphher_cli.training.curriculum import Curriculum
@@ -41,7 +42,7 @@ class Trainer:
         checkpoint: dict[str, Any] | None,
     ) -> None:
         self.settings, self.model, self.folder, self.info = checked.settings, model, folder, info
-        self.envs: EpisodeTracker = model.env
+        self.interface, self.envs = checked.interface, cast(EpisodeTracker, model.env)
         self.log = TrainingLog(checked, model, folder, checkpoint and checkpoint["log"])
         self.evaluator = Evaluator(checked, model, folder, self.log)
         self.curriculum = Curriculum(self.settings, self.envs, getattr(model, "replay_buffer", None))
@@ -105,6 +106,9 @@ class Trainer:
         self.evaluator.start_workers()
         self.log.open(self.info["id"])  # A callback may need the W&B run as soon as it is built.
         self.callbacks.callbacks = build_callbacks(self.settings.callbacks, self.folder.path)
+        adapt_eval_envs(self.callbacks.callbacks, self.interface)
+        if type(self.model).learn is not PipelineAlgorithm.learn:
+            warn("A run never calls the algorithm's own learn. Override start_learning, collect or update instead.")
         self.model.start_learning(self.settings.total_steps - self.step, self.callbacks, reset_num_timesteps=False)
         if self._noise_state:  # `start_learning` has reset the noise.
             set_noise_state(self.model.action_noise, self._noise_state)

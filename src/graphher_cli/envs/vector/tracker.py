@@ -97,9 +97,13 @@ class EpisodeTracker(VecEnvWrapper):
         if dones[0] and (function := self._between_episodes) is not None:
             self._cancel_between_episodes()
             function()
-            for key, value in self._replay(0).items():
-                observations[key][0] = value
+            self.restart_first_env()
         return observations, rewards, dones, infos
+
+    def restart_first_env(self) -> None:
+        """Resets env 0 for the episode that it is about to play, and corrects the last observations in place."""
+        for key, value in self._replay(0).items():
+            self._observations[key][0] = value
 
     def _finish(self, env: int, result: Outcome) -> None:
         self.finished.append({"step": self.steps, "env": env, **result})
