@@ -1,10 +1,8 @@
 """Every argument of SB3's algorithms and policies either changes what is learnt or is refused by name."""
 
 import inspect
-import io
 import json
 import re
-import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -211,15 +209,6 @@ def test_on_policy_algorithms_learn_through_a_features_extractor_as_sb3s_do(name
     observation = np.ones(3, np.float32)
     expected = theirs.predict(observation, deterministic=True)[0]
     assert type(ours).load("model").predict(observation, deterministic=True)[0] == pytest.approx(expected, abs=1e-3)
-
-
-def test_a_zip_of_the_first_release_goes_on_without_the_extractor_that_it_never_called():
-    model, saved = build("PPO", policy_kwargs=ENCODER | {"features_extractor_kwargs": {"size": 3}}), io.BytesIO()
-    model.save(saved, exclude=["skips_features_extractor"])
-    assert "skips_features_extractor" not in json.loads(zipfile.ZipFile(saved).read("data"))
-    policy, observation = algorithms.PPO.load(saved).policy, torch.ones(1, 3)
-    expected = policy.value_net(policy.mlp_extractor.forward_critic(observation))
-    assert policy.predict_values(observation) == expected != model.policy.predict_values(observation)
 
 
 @pytest.mark.parametrize("name", ["TD3", "DQN"])

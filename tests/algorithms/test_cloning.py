@@ -16,6 +16,7 @@ from graphher_cli.algorithms.fast.optimising import FusedOptimizer
 from graphher_cli.algorithms.minibatch import Minibatch
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.demos import write_dataset
+from graphher_cli.demos.dataset import open_dataset
 from graphher_cli.demos.loading import load_demonstrations
 from graphher_cli.envs.adapter import AdaptedEnv
 
@@ -27,7 +28,7 @@ def taught(algorithm, env, cloning=None, **options):
     policy = "GnnPolicy" if env.interface.action == "per_node" else "MultiInputPolicy"
     model = algorithm(policy, env, replay_buffer_class=HindsightReplayBuffer, learning_starts=99, seed=0, **options)
     demonstrations = load_demonstrations(
-        "set", env.interface, model.replay_buffer, None, filled_buffer(env, 40).contract
+        open_dataset("set"), env.interface, model.replay_buffer, filled_buffer(env, 40).contract
     )
     model.learn_from(demonstrations, 0.25, cloning, 0)
     model.learn(60).set_logger(Logger(None, []))

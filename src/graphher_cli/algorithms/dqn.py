@@ -12,9 +12,8 @@ from stable_baselines3.common.utils import polyak_update
 from graphher_cli.algorithms.fast.optimising import FusedOptimizer
 from graphher_cli.algorithms.minibatch import Loss, Minibatch, Update
 from graphher_cli.algorithms.off_policy import TunedOffPolicy
-from graphher_cli.policies.cnn import CnnDQNPolicy
-from graphher_cli.policies.gnn import GnnDQNPolicy
-from graphher_cli.policies.mlp import MlpDQNPolicy
+from graphher_cli.policies.off_policy import DQNPolicy
+from graphher_cli.policies.options import NETWORKS
 from graphher_cli.spaces.graphs import NodeChoice
 from graphher_cli.spaces.keys import COUNTS, MASK
 
@@ -26,8 +25,7 @@ class DQN(TunedOffPolicy, sb3.DQN):  # type: ignore[misc]
     :param double_q: the online network picks the next action (van Hasselt et al., 2016).
     """
 
-    policy_aliases = {"MlpPolicy": MlpDQNPolicy, "MultiInputPolicy": MlpDQNPolicy, "GnnPolicy": GnnDQNPolicy}  # noqa: RUF012
-    policy_aliases |= {"CnnPolicy": CnnDQNPolicy}
+    policy_aliases = dict.fromkeys(NETWORKS, DQNPolicy)
     resumable_attributes = (*TunedOffPolicy.resumable_attributes, "_n_calls", "exploration_rate")
 
     def __init__(self, *args: Any, bound_targets: bool = False, double_q: bool = False, **kwargs: Any) -> None:
@@ -63,6 +61,7 @@ class DQN(TunedOffPolicy, sb3.DQN):  # type: ignore[misc]
         """Also moves the target network after each series, since no env step does so yet."""
         super().pretrain(count)
         polyak_update(self.q_net.parameters(), self.q_net_target.parameters(), self.tau)
+        polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
 
     def _random_action(self, observations: Any, env: int) -> int:
         chooses_node = isinstance(self.action_space, NodeChoice)

@@ -14,9 +14,8 @@ from graphher_cli.algorithms.fast.losses import FastSACLosses
 from graphher_cli.algorithms.fast.optimising import FusedOptimizer, PolyakUpdater
 from graphher_cli.algorithms.minibatch import Loss, Minibatch, Update
 from graphher_cli.algorithms.off_policy import TunedOffPolicy
-from graphher_cli.policies.cnn import CnnSACPolicy
-from graphher_cli.policies.gnn import GnnSACPolicy
-from graphher_cli.policies.mlp import MlpSACPolicy
+from graphher_cli.policies.off_policy import SACPolicy
+from graphher_cli.policies.options import NETWORKS
 from graphher_cli.spaces.graphs import row_shape
 
 
@@ -137,8 +136,7 @@ def _per_critic(outputs: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
 class SAC(SoftActorCritic, sb3.SAC):  # type: ignore[misc]
     """SB3's SAC: it learns the same parameters from the same batches, faster."""
 
-    policy_aliases = {"MlpPolicy": MlpSACPolicy, "MultiInputPolicy": MlpSACPolicy, "GnnPolicy": GnnSACPolicy}  # noqa: RUF012
-    policy_aliases |= {"CnnPolicy": CnnSACPolicy}
+    policy_aliases = dict.fromkeys(NETWORKS, SACPolicy)
     fast_losses = FastSACLosses
 
     def next_value(self, values: list[Tensor]) -> Tensor:

@@ -13,9 +13,8 @@ from graphher_cli.algorithms.fast.losses import FastTD3Losses
 from graphher_cli.algorithms.fast.optimising import FusedOptimizer, PolyakUpdater
 from graphher_cli.algorithms.minibatch import NEARLY_ONE, Loss, Minibatch, Update
 from graphher_cli.algorithms.off_policy import TunedOffPolicy
-from graphher_cli.policies.cnn import CnnTD3Policy
-from graphher_cli.policies.gnn import GnnTD3Policy
-from graphher_cli.policies.mlp import MlpTD3Policy
+from graphher_cli.policies.off_policy import TD3Policy
+from graphher_cli.policies.options import NETWORKS
 
 
 class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
@@ -30,8 +29,7 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
     :param random_action_share: the share of exploring actions that are uniformly random.
     """
 
-    policy_aliases = {"MlpPolicy": MlpTD3Policy, "MultiInputPolicy": MlpTD3Policy, "GnnPolicy": GnnTD3Policy}  # noqa: RUF012
-    policy_aliases |= {"CnnPolicy": CnnTD3Policy}
+    policy_aliases = dict.fromkeys(NETWORKS, TD3Policy)
     fast_losses = FastTD3Losses
 
     def __init__(

@@ -7,16 +7,14 @@ from torch import Tensor
 
 from graphher_cli.algorithms.fast.losses import FastTQCLosses
 from graphher_cli.algorithms.sac import SoftActorCritic
-from graphher_cli.policies.cnn import CnnTQCPolicy
-from graphher_cli.policies.gnn import GnnTQCPolicy
-from graphher_cli.policies.mlp import MlpTQCPolicy
+from graphher_cli.policies.off_policy import TQCPolicy
+from graphher_cli.policies.options import NETWORKS
 
 
 class TQC(SoftActorCritic, sb3_contrib.TQC):  # type: ignore[misc]
     """sb3-contrib's TQC: SAC whose critics each give (batch, quantiles) quantiles of the return."""
 
-    policy_aliases = {"MlpPolicy": MlpTQCPolicy, "MultiInputPolicy": MlpTQCPolicy, "GnnPolicy": GnnTQCPolicy}  # noqa: RUF012
-    policy_aliases |= {"CnnPolicy": CnnTQCPolicy}
+    policy_aliases = dict.fromkeys(NETWORKS, TQCPolicy)
     fast_losses = FastTQCLosses
 
     def next_value(self, values: list[Tensor]) -> Tensor:

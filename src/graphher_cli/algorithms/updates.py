@@ -25,8 +25,6 @@ class Updates(Minibatches):
     fast_losses: Any = None  # the class in `fast.losses` that may stand in for this class's losses
     _kept_losses: Any = None  # an instance of it, which holds its memory from one series of updates to the next
     actor_learning_rate: float | None = None
-    _learning: bool
-    _scheduled_updates: int
 
     def _setup_updates(self) -> None:
         # Switching between training and evaluation mode visits every layer, so it is skipped if no layer cares.
@@ -91,7 +89,6 @@ class Updates(Minibatches):
         for done in range(0, count, per_gather):
             for number, minibatch in enumerate(self._minibatches(min(per_gather, count - done), size), done):
                 self._n_updates += 1
-                self._scheduled_updates += self._learning
                 is_logged = count - number <= LOGGED_UPDATES
                 update(self._encoded(minibatch), is_logged)
                 yield

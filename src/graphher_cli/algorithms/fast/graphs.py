@@ -11,7 +11,8 @@ from graphher_cli.algorithms.fast.packing import PackedGradients
 from graphher_cli.algorithms.fast.steps import THREADED_WEIGHTS, Links, matrices, run
 from graphher_cli.algorithms.fast.tape import WEIGHTS, Tape, Value
 from graphher_cli.policies import gnn
-from graphher_cli.policies.graph_network import EdgeSumLayer, GraphInput, GraphNetwork, MessageLayer, NodeLayer
+from graphher_cli.policies.graph_network import EdgeSumLayer, GraphNetwork, MessageLayer, NodeLayer
+from graphher_cli.policies.readers import GraphInput
 
 ACTIONS = "actions"
 SPARE_ROOM = 1.04  # Room for this many times a minibatch's nodes and edges is made when they do not fit.
