@@ -4,6 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from toy_goal_envs import filled_buffer
+from toy_graph_envs import adapted
 
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.spaces.graphs import NodeRows, graph_spaces
@@ -61,3 +63,10 @@ def test_one_objects_goal_is_replaced_and_the_others_keep_theirs(goal, parts, n_
     if n_steps == 2:
         expected += 0.5 * (-3.0 + (place == steps + 2)) * (steps + 2 <= LENGTH)
     assert np.array_equal(sample.rewards[:, 0], expected)
+
+
+@pytest.mark.parametrize("most", [0, 2])
+def test_a_graph_without_nodes_has_a_reward_of_zero(most):
+    sample = filled_buffer(adapted("Queue", goals=True, most=most), 100).sample(200)
+    is_empty = sample.next_observations[COUNTS][:, 0] == 0
+    assert is_empty.any() and not sample.rewards[is_empty].any() and sample.rewards.any() == bool(most)

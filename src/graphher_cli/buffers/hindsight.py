@@ -206,13 +206,16 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         changes = [step for step, info in enumerate(infos) if info.get(TASK_CHANGED)]
         for change, stop in itertools.pairwise([-1, *changes, len(infos)]):
             if (start := change + 1) < stop:
-                self._add_part(cut(self.store.table.space, columns, start, stop), infos[start:stop])
+                self._add_part(self._cut(columns, start, stop), infos[start:stop])
         self.pos = len(self.store)
+
+    def _cut(self, columns: Arrays, start: int, stop: int) -> Arrays:
+        return cut(self.store.table.space, self._observations.spaces, columns, start, stop)
 
     def _add_part(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
         facts, rules = self.contract.facts, self._rules()
         if not self.rewards.label(columns, infos):  # Nobody can tell yet if the last step was a success or a crash.
-            columns, infos = cut(self.store.table.space, columns, 0, len(infos) - 1), infos[:-1]
+            columns, infos = self._cut(columns, 0, len(infos) - 1), infos[:-1]
         if facts.rewards_outdated and not self.contract.in_transition:
             facts.rewards_outdated = False
             self._update_rewards()
@@ -307,5 +310,5 @@ def _distance_moved(achieved: Goals) -> float:
     if achieved.counts is not None:
         achieved = achieved.take(np.flatnonzero(achieved.counts == achieved.counts[0]))
     count = len(achieved.values if achieved.counts is None else achieved.counts)
-    path = achieved.values.reshape(count, -1).astype(float)
+    path = achieved.values.reshape(count, achieved.values.size // count).astype(float)
     return float(np.linalg.norm(path - path[0], axis=1).max())

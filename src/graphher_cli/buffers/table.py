@@ -1,7 +1,7 @@
 """First-in, first-out storage of rows, addressed by numbers that only ever grow."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from graphher_cli.goals.functions import Goals
 from graphher_cli.spaces.codec import Arrays
 from graphher_cli.spaces.graphs import Rows, has_graph, ranges, row_shape
 from graphher_cli.spaces.images import frame_shape, is_image
-from graphher_cli.spaces.keys import COUNTS, FIRST_ROWS, GOAL_KEYS, STEP
+from graphher_cli.spaces.keys import COUNTS, FIRST_ROWS, GOAL_KEYS
 
 PART_BYTES = 2**26  # A ring's state comes in parts of at most this size, so that restoring can free them one by one.
 BLOCK_BYTES = 2**20  # of frames
@@ -282,12 +282,12 @@ def join(batches: list[Arrays]) -> Arrays:
     return {key: np.concatenate([batch[key] for batch in batches if key in batch]) for key in batches[0]}
 
 
-def cut(space: spaces.Dict, columns: Arrays, start: int, stop: int) -> Arrays:
-    """Views of steps `start` to `stop` - 1 of an episode's packed columns, with the observation after the last."""
+def cut(space: spaces.Dict, observed: Container[str], columns: Arrays, start: int, stop: int) -> Arrays:
+    """Views of steps `start` to `stop` - 1 of an episode's packed columns, with one more row of the `observed` keys."""
     totals = np.pad(columns[COUNTS].cumsum(0), ((1, 0), (0, 0))) if COUNTS in columns else np.zeros(0)
     part = {}
     for key, values in columns.items():
-        first, end = start, stop if key.startswith(STEP) else stop + 1
+        first, end = start, stop + 1 if key in observed else stop
         if isinstance(leaf := space[key], Rows):
             first, end = totals[[first, end], leaf.column]
         part[key] = values[first:end]

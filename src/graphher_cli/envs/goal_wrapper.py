@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from graphher_cli.envs.outcomes import find_success_key, read_flag
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, ENV_REWARD, FLAG_ADDED, GOAL_KEYS, OBSERVATION
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, ENV_REWARD, GOAL_KEYS, OBSERVATION
 
 UNDISCOUNTED_HORIZON = 1000  # the steps that stand for "for ever" if gamma is 1
 
@@ -71,10 +71,7 @@ class GoalWrapper(gymnasium.Wrapper):
         observation = self._with_goals(observation, info)
         reward = float(self.compute_reward(observation[ACHIEVED_GOAL], observation[DESIRED_GOAL], info))
         info = {**info, ENV_REWARD: np.asarray(own_reward, float).item()}
-        if (key := find_success_key(info)) is None:
-            info |= {"is_success": reward == 0, FLAG_ADDED: True}
-        else:
-            info.setdefault("is_success", info[key])
+        info.setdefault("is_success", info[key] if (key := find_success_key(info)) else reward == 0)
         return observation, reward, terminated, truncated, info
 
     def _with_goals(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class GoalCalls(NamedTuple):
         results = self.raw_rewards(query)
         if not self.facts.row_rewards and (wide := [result.shape for result in results if result.size != 1]):
             raise UsageError(f"compute_reward gave shape {wide[0]} for one step. Return one number.")
-        return np.array([result.mean() if self.facts.row_rewards == "mean" else result.sum() for result in results])
+        return _reduced(results, self.facts.row_rewards)
 
     def _batched_rewards(self, query: Query) -> np.ndarray:
         """The nodes of all graphs go in as one batch."""
@@ -147,9 +147,9 @@ class GoalCalls(NamedTuple):
         facts, results = self.facts, self.raw_rewards(real)
 
         def misses(how: str) -> int:
-            return int((~close(np.array([getattr(result, how)() for result in results]), real_rewards)).sum())
+            return int((~close(_reduced(results, how), real_rewards)).sum())
 
-        if any(result.size > 1 for result in results):
+        if any(result.size != 1 for result in results):
             facts.row_rewards = min(facts.row_rewards or "sum", "sum", "mean", key=misses)  # A tie changes nothing.
         if not facts.row_rewards:  # It needs a whole graph, so the nodes of several cannot go in as one batch.
             facts.reward_batched = facts.terminated_batched = False
@@ -186,6 +186,11 @@ def close(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def only(keys: Collection[str], info: Info) -> Info:
     """The part of `info` under `keys`."""
     return {key: info[key] for key in keys if key in info}
+
+
+def _reduced(results: list[np.ndarray], how: str | None) -> np.ndarray:
+    """One reward for each step, from those of its nodes. A graph without nodes gets 0."""
+    return np.array([result.sum() / (max(result.size, 1) if how == "mean" else 1) for result in results])
 
 
 def _call_each(function: GoalFunction, query: Query) -> list[np.ndarray]:

@@ -60,7 +60,7 @@ class Goals(NamedTuple):
         """Sums one value for each row over each goal's rows."""
         if self.counts is None:
             return values
-        return np.bincount(self.per_row(np.arange(len(self.counts))), values, len(self.counts))
+        return np.bincount(self.per_row(np.arange(len(self.counts))), values, len(self.counts)).astype(float)
 
     def distances(self, other: "Goals") -> np.ndarray:
         """The Euclidean distance from each goal to its counterpart in `other`."""

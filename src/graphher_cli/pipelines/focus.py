@@ -1,9 +1,11 @@
 """The env pieces that show a task with many objects as a task with one."""
 
+from typing import Annotated
+
 import numpy as np
 import torch
 from gymnasium import spaces
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from graphher_cli.pipelines.history import recall
@@ -90,7 +92,7 @@ class Focus(FirstObject):
         precision: PositiveFloat,
         reach: PositiveFloat,
         vertical: NonNegativeInt = 2,
-        neighbours: NonNegativeInt = 2,
+        neighbours: Annotated[int, Field(ge=0, le=1_000)] = 2,
         release: bool = False,
         care: NonNegativeFloat = 0.5,
         setback: NonNegativeFloat = 10.0,

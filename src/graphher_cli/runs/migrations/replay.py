@@ -26,26 +26,55 @@ def _without_signals(leaves: Any) -> Any:
     return leaves
 
 
-@upgrades("agent", to=2)
-@upgrades("model", to=2)
-@upgrades("pipeline", to=2)
-def _stop_dropping_signals(node: Any) -> None:
-    """A scene's `select` piece dropped the signals, and would now miss them."""
-    if isinstance(node, dict):
-        if isinstance(drop := node.get("drop"), list) and "focus_moved" in drop:
-            drop[:] = [key for key in drop if key not in _FOCUS_SIGNALS]
-        for value in node.values():
-            _stop_dropping_signals(value)
-    elif hasattr(node, "_modules"):  # A pickled policy, pipeline or piece.
-        _stop_dropping_signals({"arguments": vars(node).get("arguments"), **node._modules})
+# Stands in for a signal that a network read. It is as good as 0, which the signals always were in evaluation.
+_ZERO = {"key": "achieved_goal", "indices": [0], "scale": 1e30}
+
+
+def _stop_dropping_signals(arguments: Any) -> bool:
+    """A scene's `select` piece dropped the signals, and would now miss them. Returns whether this is such a piece."""
+    if not (isinstance(arguments, dict) and set(arguments.get("drop") or ()) >= set(_FOCUS_SIGNALS)):
+        return False
+    arguments["drop"] = [key for key in arguments["drop"] if key not in _FOCUS_SIGNALS]
+    return True
+
+
+def _inputs_without_signals(spec: Stored | None) -> Stored:
+    """The input pipeline behind a focus."""
+    if any(map(_stop_dropping_signals, (spec or {}).values())):
+        return spec or {}
+    return {key: {"piece": "close_up", **_ZERO} for key in _FOCUS_SIGNALS} | (spec or {})
+
+
+def _has_focus(spec: Stored | None) -> bool:
+    return any(isinstance(one, dict) and one.get("piece", name) == "focus" for name, one in (spec or {}).items())
 
 
 @upgrades("config", to=2)
-def _focus_leaves_the_observation(config: Stored) -> None:
-    _stop_dropping_signals(config["pipeline"])
-    relay = config["buffer"].get("relay")
-    if (config["pipeline"]["env"] or {}).get("focus") and relay and relay.get("grip_action") is not None:
-        relay["release"] = True
+def _focus_leaves_a_config(config: Stored) -> None:
+    if _has_focus(config["pipeline"]["env"]):
+        config["pipeline"]["input"] = _inputs_without_signals(config["pipeline"]["input"])
+        if (relay := config["buffer"].get("relay")) and relay.get("grip_action") is not None:
+            relay["release"] = True
+
+
+@upgrades("model", to=2)
+def _focus_leaves_a_model(model: Stored) -> None:
+    if _has_focus(model["interface"]["env_pipeline"]):
+        model["input_pipeline"] = _inputs_without_signals(model["input_pipeline"])
+
+
+@upgrades("pipeline", to=2)
+def _focus_leaves_a_pipeline(state: Stored) -> None:
+    """It runs after the pieces have become (class, arguments, state)."""
+    from graphher_cli.pipelines import CloseUp
+    from graphher_cli.spaces.features import dict_space
+
+    if not state["spaces"] or "focus_moved" not in (leaves := dict(state["spaces"][0].spaces)):
+        return
+    state["spaces"] = (dict_space(_without_signals(leaves)), state["spaces"][1])
+    is_input = "reward" not in leaves
+    if is_input and not any(_stop_dropping_signals(one[1]) for one in state["pieces"].values() if type(one) is tuple):
+        state["pieces"] = {key: (CloseUp, dict(_ZERO), {}) for key in _FOCUS_SIGNALS} | state["pieces"]
 
 
 def _releasing(relay: Any) -> Any:
@@ -61,7 +90,8 @@ def _focus_leaves_a_zip(stored: Stored) -> None:
     if "focus_moved" in (leaves := getattr(data["observation_space"], "spaces", {})):
         for holder in (leaves, data.get("_last_obs"), data.get("_last_original_obs")):
             _without_signals(holder)
-        _stop_dropping_signals(data["policy_kwargs"])
+        if isinstance(inputs := data["policy_kwargs"].get("pipeline"), dict | None):
+            data["policy_kwargs"]["pipeline"] = _inputs_without_signals(inputs)
         if relay := (data.get("replay_buffer_kwargs") or {}).get("relay"):
             data["replay_buffer_kwargs"]["relay"] = _releasing(relay)
 
