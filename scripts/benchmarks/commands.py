@@ -1,6 +1,6 @@
-"""Whole commands, from Enter to the result: beside an earlier release, and as sweeps. Run it on an idle machine.
+"""Whole commands, from Enter to the result: beside another checkout, and as sweeps. Run it on an idle machine.
 
-The part `train` needs RELEASE_PYTHON, the Python of a venv into which commit 9a2ee59 is installed.
+The part `train` needs OTHER_CHECKOUT, the folder of another checkout that has been set up with its own `.venv`.
 """
 
 import json
@@ -17,6 +17,7 @@ from harness import run_parts, table
 
 REACH = ["train", "env=fetch_reach", "buffer=her"]
 ROUNDS = 3
+TRAIN_ROUNDS = 5
 SWEPT_SEEDS = 8
 
 
@@ -26,24 +27,33 @@ def seconds(*arguments: str, python: str = sys.executable) -> float:
     return time.perf_counter() - start
 
 
-def whole_run(env: str, seed: int, python: str) -> tuple[float, float]:
-    """The command's seconds, and the success rate of its closing evaluation."""
+def whole_run(env: str, seed: int, python: str) -> tuple[float, float, float]:
+    """The command's seconds on the clock and on all cores, and the success rate of its closing evaluation."""
     with tempfile.TemporaryDirectory() as folder:
+        before = os.times()
         taken = seconds("train", f"env={env}", "buffer=her", f"seed={seed}", f"run_dir={folder}", python=python)
-        return taken, json.loads(Path(folder, "run.json").read_text())["last_eval"]["success_rate"]
+        cpu = sum(os.times()[2:4]) - sum(before[2:4])  # Those two are the times of child processes.
+        return taken, cpu, json.loads(Path(folder, "run.json").read_text())["last_eval"]["success_rate"]
 
 
 def train() -> None:
-    """The two versions take turns, with a seed for each round."""
-    pythons, rows = (os.environ["RELEASE_PYTHON"], sys.executable), []
+    """The two checkouts take turns to go first, with a seed for each round. One run of each warms the caches."""
+    pythons = {"Other": str(Path(os.environ["OTHER_CHECKOUT"], ".venv/bin/python")), "This": sys.executable}
+    rows = []
+    for python in pythons.values():
+        whole_run("fetch_reach", 0, python)
     for env in ("fetch_reach", "spring_network"):
-        rounds = [[whole_run(env, seed, python) for python in pythons] for seed in range(ROUNDS)]
-        (before, _), (now, _) = cells = [
-            (statistics.median(taken for taken, _ in runs), min(success for _, success in runs))
-            for runs in zip(*rounds, strict=True)
-        ]
-        rows.append([env, *(f"{taken:.1f} s, {success:.0%}" for taken, success in cells), f"{now / before:.2f}×"])
-    table(["Median time, lowest success", "9a2ee59", "Now", "Ratio"], rows)
+        runs: dict[str, list[tuple[float, float, float]]] = {name: [] for name in pythons}
+        for seed in range(TRAIN_ROUNDS):
+            for name in sorted(pythons, reverse=bool(seed % 2)):
+                runs[name].append(whole_run(env, seed, pythons[name]))
+        cells, medians = [], []
+        for name in pythons:
+            taken, cpu, successes = zip(*runs[name], strict=True)
+            medians.append(statistics.median(taken))
+            cells.append(f"{medians[-1]:.1f} s, {statistics.median(cpu):.1f} s, {min(successes):.0%}")
+        rows.append([env, *cells, f"{medians[1] / medians[0]:.2f}×"])
+    table(["Median time, CPU time, lowest success", *(f"{name} checkout" for name in pythons), "Ratio"], rows)
     print(f"graphher --help takes {seconds('--help'):.2f} s.\n")
 
 
