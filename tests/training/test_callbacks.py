@@ -60,6 +60,17 @@ def test_options_go_to_each_envs_next_reset_and_are_resumed(monkeypatch):
     assert_same_run("run", whole)
 
 
+def test_a_callbacks_counts_go_on_after_a_signal(monkeypatch):
+    stopper = callbacks(f"{STOCK}.StopTrainingOnMaxEpisodes,max_episodes:4", f"{STOCK}.LogEveryNTimesteps,n_steps:26")
+    overrides = tiny("Paid", "rollout", "a2c", FAULTY, stopper, "log.every=20")
+    with monkeypatch.context() as patch:
+        patch.setenv("TOY_FAULT", "SIGTERM:16")
+        assert train("run", overrides) == 143
+    assert resume("run") == 0
+    assert info("run")["steps"] == 60  # The rollout in which each env ends its fourth episode.
+    assert [row["time/total_timesteps"] for row in rows("run", "metrics")] == ["", "26.0", "52.0"]
+
+
 def test_stock_callbacks_log_stop_and_evaluate_as_the_run_does():
     evaluating = "eval_env:{_target_:gymnasium.make,id:'toy_run_envs:Sampled-v0'},eval_freq:20,n_eval_episodes:2"
     specs = ("LogEveryNTimesteps,n_steps:20", "StopTrainingOnMaxEpisodes,max_episodes:5", f"EvalCallback,{evaluating}")

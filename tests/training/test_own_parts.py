@@ -25,7 +25,7 @@ from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.cli.main import exit_status
 from graphher_cli.config.instantiating import instantiate
 from graphher_cli.errors import UsageError
-from graphher_cli.training.snapshot import get_noise_state, set_noise_state
+from graphher_cli.training.snapshot import get_numeric_state, set_numeric_state
 
 NOISE = "stable_baselines3.common.noise"
 LINEAR = "_target_:stable_baselines3.common.utils.LinearSchedule,end_fraction:1"
@@ -93,7 +93,7 @@ def test_a_noise_with_its_own_generator_is_restored():
 
     first, second = Own(), Own()
     first.count = 3
-    set_noise_state(second, get_noise_state(first))
+    set_numeric_state(second, get_numeric_state(first))
     assert (second.count, second.random.random()) == (3, first.random.random())
 
 

@@ -34,7 +34,6 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
     env: Any
     replay_buffer: Any
     train_freq: Any
-    _learning = False
     _rollout_steps: int  # the env steps of the last rollout
 
     def __init__(self, *args: Any, overlap: bool = False, **kwargs: Any) -> None:

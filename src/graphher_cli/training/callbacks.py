@@ -1,6 +1,7 @@
 """The SB3 callbacks that a config names, and what they need of a run."""
 
 import contextlib
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -19,6 +20,7 @@ from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.vector import RecordVecEnv
 from graphher_cli.errors import UsageError
 from graphher_cli.loggers.wandb import disabled_run
+from graphher_cli.training.snapshot import get_numeric_state, set_numeric_state
 
 
 def build_callbacks(specs: list[dict[str, Any]], folder: Path | str) -> list[BaseCallback]:
@@ -78,7 +80,12 @@ class RunCallbacks(CallbackList):
         super().__init__([])
         self.stop_requested = False
         self._after_step = after_step
-        self._ended = False
+        self._at_start: list[dict[str, Any]] = []
+        self._at_end: list[dict[str, Any]] | None = None
+
+    def _on_training_start(self) -> None:
+        super()._on_training_start()
+        self._at_start = [get_numeric_state(callback) for callback in _nested(self.callbacks)]
 
     def _on_step(self) -> bool:
         self.stop_requested |= not super()._on_step()
@@ -86,6 +93,24 @@ class RunCallbacks(CallbackList):
 
     def _on_training_end(self) -> None:
         """Tells the user's callbacks only once."""
-        if not self._ended:
-            self._ended = True
+        if self._at_end is None:
+            self._at_end = self.get_state()  # An extended run goes on as if they had not been told.
             super()._on_training_end()
+
+    def get_state(self) -> list[dict[str, Any]]:
+        """Each callback's numbers that training has changed. What it set up at the start, it will set up again."""
+        if self._at_end is not None:
+            return self._at_end
+        return [
+            {
+                name: value
+                for name, value in get_numeric_state(callback).items()
+                if name not in at_start or pickle.dumps(value) != pickle.dumps(at_start[name])
+            }
+            for callback, at_start in zip(_nested(self.callbacks), self._at_start, strict=False)
+        ]
+
+    def set_state(self, state: list[dict[str, Any]]) -> None:
+        """Restores what `get_state` gave, once training has started."""
+        for callback, numbers in zip(_nested(self.callbacks), state, strict=False):
+            set_numeric_state(callback, numbers)

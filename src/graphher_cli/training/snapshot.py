@@ -13,8 +13,6 @@ import torch
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.save_util import recursive_getattr
 
-NoiseState = list[dict[str, Any]]
-
 
 def get_rng_state() -> dict[str, Any]:
     """The states of the global random generators of Python, NumPy and torch."""
@@ -76,7 +74,7 @@ def get_model_state(model: Any) -> dict[str, Any]:
         "attributes": {name: getattr(model, name) for name in model.resumable_attributes},
         "learner_pipeline": model.learner_pipeline.get_state(),
         "buffer": None if buffer is None else buffer.get_state(),
-        "noise": get_noise_state(model.action_noise),
+        "noise": [get_numeric_state(one) for one in _each_noise(model.action_noise)],
         # SB3's windows of recent episodes, which callbacks read.
         "recent_episodes": [{key: np.asarray(one[key]).item() for key in "rlt"} for one in _recent_episodes(model)],
         "recent_successes": [bool(np.all(flag)) for flag in model.ep_success_buffer or ()],
@@ -114,26 +112,30 @@ def _each_noise(noise: ActionNoise | None) -> list[ActionNoise]:
 def _is_numeric(value: Any) -> bool:
     if type(value) in (list, tuple):
         return all(map(_is_numeric, value))
-    return value is None or type(value) in (bool, int, float, np.ndarray) or isinstance(value, np.number)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf"
+    return value is None or type(value) in (bool, int, float) or isinstance(value, np.number)
 
 
-def get_noise_state(noise: ActionNoise | None) -> NoiseState:
-    """For each env, the attributes of its noise that hold numbers, arrays or a NumPy generator."""
-    return [
-        {
-            name: value.bit_generator.state if isinstance(value, np.random.Generator) else copy.deepcopy(value)
-            for name, value in vars(one).items()
-            if _is_numeric(value) or isinstance(value, np.random.Generator)
-        }
-        for one in _each_noise(noise)
-    ]
+def get_numeric_state(owner: object) -> dict[str, Any]:
+    """A copy of the attributes of a user's object that hold numbers, arrays or a NumPy generator."""
+    return {
+        name: value.bit_generator.state if isinstance(value, np.random.Generator) else copy.deepcopy(value)
+        for name, value in vars(owner).items()
+        if _is_numeric(value) or isinstance(value, np.random.Generator)
+    }
 
 
-def set_noise_state(noise: ActionNoise | None, state: NoiseState) -> None:
-    """Restores what `get_noise_state` gave."""
+def set_numeric_state(owner: object, state: dict[str, Any]) -> None:
+    """Restores what `get_numeric_state` gave."""
+    for name, value in state.items():
+        if isinstance(generator := getattr(owner, name, None), np.random.Generator):
+            generator.bit_generator.state = value
+        elif not isinstance(value, dict):  # That is the state of a generator which the object has not made yet.
+            setattr(owner, name, value)
+
+
+def set_noise_state(noise: ActionNoise | None, state: list[dict[str, Any]]) -> None:
+    """Restores the entry "noise" of `get_model_state`."""
     for one, attributes in zip(_each_noise(noise), state, strict=True):
-        for name, value in attributes.items():
-            if isinstance(generator := getattr(one, name, None), np.random.Generator):
-                generator.bit_generator.state = value
-            else:
-                setattr(one, name, value)
+        set_numeric_state(one, attributes)

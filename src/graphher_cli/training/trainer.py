@@ -50,7 +50,7 @@ class Trainer:
         self.train_seconds = self.checkpoint_seconds = 0.0
         self.stopped_early = False  # by `eval.stop_at` or a callback
         self._rollout_start: dict[str, Any] | None = None  # a copy of the state before the current rollout
-        self._noise_state = checkpoint and checkpoint["model"]["noise"]
+        self._noise_and_callbacks = checkpoint and (checkpoint["model"]["noise"], checkpoint["callbacks"])
         self.evaluator.test_for_sharing(self._reset_envs)
         if checkpoint is not None:
             self._restore(checkpoint, checked.rule.has_signal)
@@ -110,8 +110,10 @@ class Trainer:
         if type(self.model).learn is not PipelineAlgorithm.learn:
             warn("A run never calls the algorithm's own learn. Override start_learning, collect or update instead.")
         self.model.start_learning(self.settings.total_steps - self.step, self.callbacks, reset_num_timesteps=False)
-        if self._noise_state:  # `start_learning` has reset the noise.
-            set_noise_state(self.model.action_noise, self._noise_state)
+        if self._noise_and_callbacks:  # They are restored only now, because `start_learning` starts both afresh.
+            noise, callbacks = self._noise_and_callbacks
+            set_noise_state(self.model.action_noise, noise)
+            self.callbacks.set_state(callbacks)
 
     def _reset_envs(self) -> None:
         self.model._last_obs = self.envs.reset()
@@ -170,7 +172,7 @@ class Trainer:
     def _live_state(self) -> dict[str, Any]:
         """The part of a checkpoint that changes within a rollout."""
         state = {"model": get_model_state(self.model), "envs": self.envs.get_state()}
-        return state | {"curriculum": self.curriculum.get_state()}
+        return state | {"curriculum": self.curriculum.get_state(), "callbacks": self.callbacks.get_state()}
 
     def _save_rollout_start(self) -> None:
         """Drops the rollout that is under way, which a resumed run will repeat, and saves the state before it."""

@@ -20,7 +20,7 @@ def _split_trainer_state(checkpoint: Stored) -> None:
     checkpoint["log"] = {"step": marks["logged_step"], "success_key": None, "info_sums": {}} | log
     if not log.get("success_key"):  # The checksums then left out the columns of success, if there were any.
         checkpoint["log"]["checksums"] = [None, None]
-    checkpoint.setdefault("curriculum", None)
+    checkpoint |= {"curriculum": checkpoint.get("curriculum"), "callbacks": []}
     checkpoint["model"] = {"noise": [], "recent_episodes": [], "recent_successes": []} | checkpoint["model"]
     envs = checkpoint["envs"]
     each = zip(envs["episodes"], envs.pop("actions"), envs.pop("returns"), strict=True)
