@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import graphher_cli
-from graphher_cli.composing.composer import Composer
+from graphher_cli.config.composer import Composer
 from graphher_cli.runs.diagnosis import diagnose
 from graphher_cli.runs.folder import RunFolder
 
@@ -23,7 +23,7 @@ def main() -> int:
         if arguments.envs and env not in arguments.envs:
             continue
         overrides = [f"env={env}", f"buffer={buffer}", f"algo={algo}", f"policy={policy}", f"seed={arguments.seed}"]
-        if (mark := composer.settings(overrides).pass_mark) is None:
+        if (mark := composer.plain(composer.compose(overrides))["pass_mark"]) is None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             run = graphher_cli.train([*overrides, f"run_dir={folder}"])
@@ -31,7 +31,7 @@ def main() -> int:
             if hints := diagnose(RunFolder(run)):
                 failures += 1
                 print(f"FAIL {preset} gets a hint: {hints}", flush=True)
-        for name, needed in (("success_rate", mark.success_rate), ("return", mark.mean_return)):
+        for name, needed in (("success_rate", mark.get("success_rate")), ("return", mark.get("mean_return"))):
             if needed is not None:
                 passed = result[name] >= needed
                 checked, failures = checked + 1, failures + (not passed)

@@ -1,5 +1,6 @@
 # Deep deterministic policy gradient: off-policy, continuous actions.
 name: ddpg
+component: {target: graphher_cli.algorithms.DDPG, actions: [continuous]}
 learning_rate: 1.0e-3
 actor_learning_rate: null
 gamma: 0.98

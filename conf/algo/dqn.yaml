@@ -1,5 +1,6 @@
 # Deep Q-network: off-policy, discrete actions.
 name: dqn
+component: {target: graphher_cli.algorithms.DQN, actions: [discrete]}
 learning_rate: 1.0e-3
 gamma: 0.98
 tau: 1.0

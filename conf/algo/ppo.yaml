@@ -1,5 +1,6 @@
 # Proximal policy optimisation: on-policy, any action.
 name: ppo
+component: {target: graphher_cli.algorithms.PPO, actions: [continuous, discrete, other], on_policy: true}
 learning_rate: 3.0e-4
 gamma: 0.99
 gae_lambda: 0.95

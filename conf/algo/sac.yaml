@@ -1,5 +1,6 @@
 # Soft actor-critic: off-policy, continuous actions.
 name: sac
+component: {target: graphher_cli.algorithms.SAC, actions: [continuous]}
 learning_rate: 1.0e-3
 actor_learning_rate: null
 gamma: 0.98

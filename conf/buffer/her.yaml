@@ -2,6 +2,7 @@
 # Hindsight experience replay for goal envs, flat or graph.
 buffer:
   name: her
+  component: {target: graphher_cli.buffers.HindsightReplayBuffer, policies: [mlp, gnn, cnn], hindsight: true}
   n_sampled_goal: 4
   goal_selection_strategy: future
   horizon: null

@@ -1,5 +1,6 @@
 # A graph network: layer is message, edge_sum, gatv2, gine, sage, deep_set, keyed or {_target_: ...}.
 name: gnn
+component: {alias: GnnPolicy, reads_graphs: true}
 layer: message
 depth: 2
 width: 64

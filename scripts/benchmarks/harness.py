@@ -19,7 +19,7 @@ import torch
 
 import graphher_cli
 from graphher_cli.composing.composer import Composer
-from graphher_cli.composing.request import Request
+from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.factory import make_env
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import inspect
+import math
 import sys
 import typing
 from collections.abc import Iterator, Mapping
@@ -83,11 +84,16 @@ def constructor_arguments(cls: type) -> dict[str, tuple[Any, bool]]:
 
 
 def checked_arguments(
-    accepted: Mapping[str, tuple[Any, bool]], given: Mapping[str, Any], where: str, owner: str = ""
+    accepted: Mapping[str, tuple[Any, bool]],
+    given: Mapping[str, Any],
+    where: str,
+    owner: str = "",
+    finite: bool = False,
 ) -> dict[str, Any]:
     """`given`, checked against the result of `constructor_arguments` and converted to its types.
 
     Errors name the section `where`, such as "algo", and the option `owner`, such as "algo=ppo".
+    With `finite`, infinite numbers are refused as well as NaN.
     """
     checked = {}
     for name, value in given.items():
@@ -98,9 +104,16 @@ def checked_arguments(
         except pydantic.PydanticUserError:  # Pydantic cannot check this type.
             checked[name] = value
         except pydantic.ValidationError as error:
-            problem = error.errors()[0]
+            # A union reports once for each member, and the member that the value was meant for has its type right.
+            problem = min(error.errors(), key=lambda problem: problem["type"].endswith("_type"))
             inner = f" (at {problem['loc'][-1]})" if problem["loc"] and isinstance(value, dict) else ""
-            raise UsageError(f"{where}.{name}={value!r}: {problem['msg']}{inner}.") from None
+            fix = f" Lower {where}.{name}." if problem["type"] == "less_than_equal" else ""
+            raise UsageError(f"{where}.{name}={value!r}: {problem['msg']}{inner}.{fix}") from None
+        number = checked[name]
+        if isinstance(value, bool) and type(number) in (int, float):
+            raise UsageError(f"{where}.{name}={value!r}: this key is no switch. To turn it off, use null or 0.")
+        if isinstance(number, float) and (math.isnan(number) or (finite and math.isinf(number))):
+            raise UsageError(f"{where}.{name}={value!r}: Input should be a finite number.")
     for name, (_, required) in accepted.items():
         if required and name not in given:
             raise UsageError(f"'{where}' needs a value for '{name}'.")

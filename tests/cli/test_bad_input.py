@@ -96,6 +96,8 @@ MISTAKES = {
     "eval . 5": "key=value",
     f"{POINT} init_from=nowhere": "does not exist",
 }
+# Only the env's own observations and infos can show these, so the line that announces its steps comes first.
+FOUND_BY_MOVING = (f"{POINT} env.success_key=is_sucess", f"{SPRINGS} env.max_nodes=2")
 
 
 @pytest.mark.parametrize("command", MISTAKES)
@@ -103,7 +105,8 @@ def test_a_mistake_is_explained(command, capsys):
     assert exit_status(command.split()) == 2
     printed = capsys.readouterr()
     assert MISTAKES[command] in printed.err
-    assert printed.err.startswith("error: ") and len(printed.err.splitlines()) <= 4 and len(printed.err) < 600
+    error = printed.err.partition("\n")[2] if command in FOUND_BY_MOVING else printed.err
+    assert error.startswith("error: ") and len(error.splitlines()) <= 4 and len(error) < 600
     assert not printed.out and not list(Path().iterdir())
 
 

@@ -10,7 +10,7 @@ import pytest
 from tiny_runs import contents, info, tiny, trained
 
 from graphher_cli.cli.main import exit_status
-from graphher_cli.config.groups import GROUPS
+from graphher_cli.config.capabilities import GROUPS
 
 HELP = """
 import sys

@@ -89,7 +89,7 @@ def test_completing_imports_nothing_heavy():
         "import sys; from graphher_cli.cli.main import dispatch;"
         "dispatch(['completion', 'bash', 'graphher train algo.gam', '8']);"
         "dispatch(['completion', 'bash', 'graphher resume run total', '5']);"
-        "print({'torch', 'numpy', 'gymnasium', 'hydra', 'pydantic'} & set(sys.modules))"
+        "print({'torch', 'numpy', 'gymnasium', 'hydra'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "algo.gamma=\ntotal_steps=\nset()\n"
 

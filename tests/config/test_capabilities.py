@@ -10,8 +10,7 @@ from tiny_runs import resume, same_weights, tiny, trained, weights
 
 import graphher_cli
 from graphher_cli.config import constructors
-from graphher_cli.config.capabilities import ALGORITHMS, POLICIES, TABLES
-from graphher_cli.config.groups import descriptions
+from graphher_cli.config.capabilities import ALGORITHMS, POLICIES, TABLES, descriptions
 from graphher_cli.errors import UsageError
 
 MODULE = """

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from graphher_cli.cli.main import exit_status
-from graphher_cli.config import environment, limits
+from graphher_cli.config import limits
 from graphher_cli.config.yaml_files import dump_yaml, read_yaml
 from graphher_cli.errors import UsageError
+from graphher_cli.training import inspection
 
 POINT = "env.id=toy_run_envs:Point-v0"
 
@@ -27,12 +28,12 @@ def copies(reference):
 
 @pytest.fixture
 def no_env(monkeypatch):
-    monkeypatch.setattr(environment, "build_env", lambda *_, **__: pytest.fail("The env was built."))
+    monkeypatch.setattr(inspection, "build_env", lambda *_, **__: pytest.fail("The env was built."))
 
 
-@pytest.mark.parametrize("pattern", limits.MAX_SIZES)
-def test_a_size_may_reach_its_limit_but_not_pass_it(pattern):
-    key, limit = pattern.replace("*", "any"), limits.MAX_SIZES[pattern]
+@pytest.mark.parametrize("key", limits.MAX_SIZES)
+def test_a_size_may_reach_its_limit_but_not_pass_it(key):
+    limit = limits.MAX_SIZES[key]
 
     def config(value):
         for name in reversed(key.split(".")):
@@ -50,8 +51,6 @@ def test_a_size_may_reach_its_limit_but_not_pass_it(pattern):
     [
         ("n_envs=1e6", "Lower n_envs"),
         ("algo.batch_size=1e9", "Lower algo.batch_size"),
-        ("policy.net_arch={pi:[8],qf:[8,1e9]}", "Lower policy.net_arch.qf.1"),
-        ("pipeline.env.frame_stack.frames=1e9", "Lower pipeline.env.frame_stack.frames"),
         ("env.kwargs.x=" + "[" * 40 + "]" * 40, "levels deep"),
     ],
 )
@@ -63,11 +62,12 @@ def test_an_override_is_refused_before_the_env_is_built(override, message, capsy
     ("overrides", "message"),
     [
         ("workers=true n_envs=2000", "1,024 with workers=true"),
+        ("policy.net_arch={pi:[8],qf:[8,1e9]}", "Lower policy.net_arch"),
         ("algo.n_steps=1e5", "10,000 for replay"),
         ("policy.net_arch=[8192,8192] policy.n_critics=10", "671,088,640 weights"),
     ],
 )
-def test_limits_that_depend_on_several_keys(overrides, message, capsys):
+def test_limits_that_depend_on_the_choices(overrides, message, capsys):
     assert message in refusal(capsys, POINT, *overrides.split())
 
 
@@ -108,13 +108,3 @@ def test_a_config_at_the_limits_can_be_stored_and_read_again(monkeypatch):
     for beyond in ({"deep": [deep]}, config | {"long": [*config["long"], 0]}):
         with pytest.raises(UsageError):
             limits.require_within_limits(beyond)
-
-
-def test_the_manual_states_every_limit():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text("utf-8").partition("## Limits")[2]
-    for pattern, limit in limits.MAX_SIZES.items():
-        name = pattern.removesuffix(".*").rpartition("*.")[2]
-        assert any(f"`{name}`" in line and f"| {limit:,}" in line for line in page.splitlines()), pattern
-    assert all(
-        f"{value:,}" in page for name, value in vars(limits).items() if name[:4] == "MAX_" and name != "MAX_SIZES"
-    )

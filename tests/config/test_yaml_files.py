@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from tiny_runs import resume, tiny, trained
 
-from graphher_cli.composing.composer import Composer
+from graphher_cli.config.request import Request
 from graphher_cli.config.yaml_files import dump_yaml, read_unresolved, read_yaml
 from graphher_cli.runs.folder import RunFolder
 
@@ -45,4 +45,4 @@ def test_a_run_with_such_text_resumes_and_is_repeated_from_its_config():
     run = trained("run", tiny(), "total_steps=40", r"env.kwargs.options=['cost \${','\${seed}']")
     assert resume(run, "total_steps=50") == 0
     assert RunFolder(run).read_config()["env"]["kwargs"]["options"] == texts
-    assert Composer(str(run.resolve()), "config.yaml").settings([]).env.kwargs["options"] == texts
+    assert Request.parse(["--config-name", str(run / "config.yaml")]).draft().env.kwargs["options"] == texts

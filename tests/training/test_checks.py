@@ -10,8 +10,7 @@ from toy_run_envs import Point
 
 from graphher_cli.buffers import table
 from graphher_cli.cli.main import exit_status
-from graphher_cli.composing.composer import Composer
-from graphher_cli.composing.request import Request
+from graphher_cli.config.request import Request
 from graphher_cli.pipelines import Piece
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training import memory
@@ -122,8 +121,8 @@ def test_what_cannot_fit_in_memory_is_refused_by_key(overrides, key, four_gigaby
 def test_restoring_frees_the_checkpoints_buffer_as_it_copies_it(monkeypatch):
     monkeypatch.setattr(table, "PART_BYTES", 2**18)
     overrides = [*IMAGES, "env.kwargs.observes=long", "algo.learning_starts=1000"]
-    settings = Composer().settings(Request.parse(overrides).overrides)
-    with check(settings) as run:
+    with check(Request.parse(overrides).draft()) as run:
+        settings = run.settings
         first, second = (
             build_model(settings, build_envs(settings, run.interface, run.rule), run.input_pipeline, "cpu")
             for _ in range(2)

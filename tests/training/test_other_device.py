@@ -9,9 +9,9 @@ from tiny_runs import info, resume, tiny, trained
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from graphher_cli.config import constructors
 from graphher_cli.spaces.graphs import Structure
 from graphher_cli.spaces.keys import COUNTS, LINKS
+from graphher_cli.training import checks
 
 AWAY = torch.device("mps")
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
@@ -66,7 +66,7 @@ class PretendedDevice(TorchFunctionMode):
 
 @pytest.fixture
 def device(monkeypatch):
-    monkeypatch.setattr(constructors, "choose_device", lambda *_: AWAY.type)
+    monkeypatch.setattr(checks, "choose_device", lambda *_: AWAY.type)
     with PretendedDevice() as mode:
         yield mode
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from graphher_cli.cli.help import COMMANDS
-from graphher_cli.config.capabilities import TABLES
-from graphher_cli.config.groups import CONF, GROUPS
+from graphher_cli.config.capabilities import COMPONENT, CONF, GROUPS, TABLES
+from graphher_cli.config.settings import Settings
 from graphher_cli.config.yaml_files import read_yaml
 from graphher_cli.errors import UsageError
-from graphher_cli.policies.graph_architecture import LAYERS, Pooling
+from graphher_cli.policies.options import LAYERS, Pooling
 
 # $2 is the part of the last word that bash will replace. With no answer, bash completes file names.
 BASH = """\
@@ -30,7 +30,7 @@ PLUGINS = {
 PATH_FLAGS = ("--config-dir", "-cd", "--config-name", "-cn")
 # The flags that a command takes beyond those in its usage line.
 MORE_FLAGS = {"train": ["--multirun"], "check": ["--config-dir", "--config-name"]}
-RESUMABLE = re.compile(r"total_steps|device|env\.max_(nodes|edges)|checkpoint\..*")
+RESUMABLE = re.compile(r"total_steps|device|env\.max_(nodes|edges)|eval\.workers|checkpoint\..*")
 VALUES = {
     **{f"{group}.name": list(table) for group, table in TABLES.items()},
     "device": ["auto", "cpu", "cuda"],
@@ -65,7 +65,7 @@ def _keys(path: Path, group: str | None = None) -> Keys:
             if key == "defaults" and group is not None:
                 for base in (path.with_name(f"{name}.yaml") for name in value or () if str(name).isidentifier()):
                     keys |= {} if base == path else _keys(base, group)
-            elif key != "defaults" and not key.startswith("hydra."):
+            elif key != "defaults" and not key.startswith("hydra.") and COMPONENT not in key.split("."):
                 keys[prefix + key] = _values(prefix + key, value)
     return keys
 
@@ -79,7 +79,8 @@ def _config_choices(words: list[str]) -> Keys:
     given = dict(word.lstrip("+").split("=", 1) for word in words if "=" in word)
     given |= {word: following for word, following in pairwise(words) if word.startswith("-")}
     folders = [CONF, *(Path(given[flag]).expanduser() for flag in ("--config-dir", "-cd") if flag in given)]
-    choices = _keys(CONF / "train.yaml")
+    choices = {key: _values(key, value) for key, value in _dotted(Settings.defaults()) if key not in GROUPS}
+    choices |= _keys(CONF / "train.yaml")
     for group in GROUPS:
         options = _options(folders, group)
         named = [name for name in re.split(r"[\[\],]", given.get(group, "")) if name in options and name != "auto"]

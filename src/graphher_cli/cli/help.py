@@ -28,7 +28,7 @@ COMMANDS = {
     "resume": Help(
         "RUN [total_steps=N]",
         "Continue a run from its last checkpoint.",
-        "Only total_steps, env.max_nodes, env.max_edges, device, logger and checkpoint.* may change.",
+        "Only total_steps, env.max_nodes, env.max_edges, device, logger, eval.workers and checkpoint.* may change.",
         ("runs/push", "runs/push total_steps=100000"),
     ),
     "eval": Help(
@@ -38,9 +38,10 @@ COMMANDS = {
         ("runs/push", "runs/springs env.kwargs.n_nodes=50 episodes=20 --json"),
     ),
     "check": Help(
-        "[overrides]",
+        "[overrides] [--cfg job]",
         "Check a config and its env, without training.",
-        "Takes train's arguments, plays a few random episodes and prints what it found.",
+        "Takes train's arguments, plays a few random episodes and prints what it found. With --cfg job it\n"
+        "prints the config instead, with the scene that it found.",
         ("env=gym env.id=my_module:MyEnv-v0 buffer=her",),
     ),
     "list": Help("[GROUP...]", "Show each config group's options.", "", ("", "env buffer")),

@@ -1,6 +1,6 @@
 """`graphher list`."""
 
-from graphher_cli.config.groups import GROUPS, descriptions
+from graphher_cli.config.capabilities import GROUPS, descriptions
 from graphher_cli.errors import UsageError, suggest
 
 

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from graphher_cli.cli.help import COMMANDS, command_help, overview
 from graphher_cli.errors import RunFailed, RunInterrupted, UsageError, suggest
+from graphher_cli.processes import end_descendants_at_exit
 from graphher_cli.training.refusals import cause_of
 from graphher_cli.training.stdout import only_results_on_stdout, private_stdout
 
@@ -69,6 +70,8 @@ def main() -> NoReturn:
     """The entry point of the `graphher` program."""
     if not os.environ.get("GRAPHHER_TRACEBACK"):
         warnings.formatwarning = _warning_line
+    if sys.argv[1:2] and sys.argv[1] in COMMANDS.keys() - PLAIN_COMMANDS:
+        end_descendants_at_exit()
     with private_stdout():
         status = exit_status(sys.argv[1:])
     sys.exit(status)

@@ -1,8 +1,9 @@
 """`graphher resume`."""
 
 from graphher_cli.cli.run_arguments import parse_run_arguments, set_key
-from graphher_cli.composing.composer import Composer
-from graphher_cli.config.groups import GROUPS
+from graphher_cli.config.capabilities import GROUPS
+from graphher_cli.config.composer import Composer
+from graphher_cli.config.limits import require_within_limits
 from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
@@ -23,5 +24,6 @@ def run(arguments: list[str]) -> None:
         if key in (*GROUPS, "run_dir"):
             raise UsageError(f"resume cannot change {key}. Move the folder, or start a new run with init_from.")
         set_key(config, key, value)
+    require_within_limits(values)
     settings = Settings.checked(config | {"run_dir": path})
     print_result(result_line(launch(settings, ["graphher", "resume", *arguments])))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from graphher_cli.composing.request import normalised
+from graphher_cli.config.request import normalised
 from graphher_cli.errors import UsageError, suggest
 
 

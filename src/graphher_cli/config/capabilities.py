@@ -1,21 +1,31 @@
-"""What each algorithm, buffer and policy can do.
+"""The bundled config groups, and what each algorithm, buffer and policy can do.
 
-A new one takes a module, a YAML file in its group under conf/, and a line here. Classes are given by their dotted
-names, so that settings and Tab completion can read these tables without importing torch.
+Each says that itself, under the key `component` of its YAML file, so a new one takes only a module and that file.
+Classes go by their dotted names, so that settings and Tab completion can read these tables without importing torch.
 """
 
-from typing import Literal, NamedTuple
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from graphher_cli.config.yaml_files import read_unresolved
+
+CONF = Path(str(files("graphher_cli.conf")))
+GROUPS = ("env", "buffer", "algo", "policy", "logger", "experiment")
+AUTO = "auto"
+COMPONENT = "component"
 
 # "other" stands for any action space that is neither a Box nor one Discrete choice, such as MultiDiscrete.
 ActionKind = Literal["continuous", "discrete", "other"]
-ANY_ACTIONS: tuple[ActionKind, ...] = ("continuous", "discrete", "other")
 
 
 class Algorithm(NamedTuple):
     """An algorithm's class, the kinds of action that it takes, and whether it learns from fresh rollouts only."""
 
     target: str
-    actions: tuple[ActionKind, ...]
+    actions: Sequence[ActionKind]
     on_policy: bool = False
 
 
@@ -23,7 +33,7 @@ class Buffer(NamedTuple):
     """A buffer's class (None for SB3's own), the policies that it can feed, and whether it relabels goals."""
 
     target: str | None
-    policies: tuple[str, ...]
+    policies: Sequence[str]
     on_policy: bool = False
     hindsight: bool = False
 
@@ -36,27 +46,28 @@ class Policy(NamedTuple):
     reads_images: bool = False
 
 
-ALGORITHMS = {
-    "ppo": Algorithm("graphher_cli.algorithms.PPO", ANY_ACTIONS, on_policy=True),
-    "a2c": Algorithm("graphher_cli.algorithms.A2C", ANY_ACTIONS, on_policy=True),
-    "ddpg": Algorithm("graphher_cli.algorithms.DDPG", ("continuous",)),
-    "td3": Algorithm("graphher_cli.algorithms.TD3", ("continuous",)),
-    "sac": Algorithm("graphher_cli.algorithms.SAC", ("continuous",)),
-    "tqc": Algorithm("graphher_cli.algorithms.TQC", ("continuous",)),
-    "dqn": Algorithm("graphher_cli.algorithms.DQN", ("discrete",)),
-}
+def descriptions(group: str) -> dict[str, str]:
+    """Each bundled option of `group`, with the first comment in its file that is no Hydra directive."""
+    return {
+        path.stem: next(iter(re.findall(r"^# ([^@].*)", path.read_text("utf-8"), re.MULTILINE)), "")
+        for path in sorted((CONF / group).glob("*.yaml"))
+    }
 
-BUFFERS = {
-    "rollout": Buffer(None, ("mlp", "cnn"), on_policy=True),
-    "graph": Buffer("graphher_cli.buffers.GraphRolloutBuffer", ("gnn",), on_policy=True),
-    "replay": Buffer("graphher_cli.buffers.EpisodeReplayBuffer", ("mlp", "gnn", "cnn")),
-    "her": Buffer("graphher_cli.buffers.HindsightReplayBuffer", ("mlp", "gnn", "cnn"), hindsight=True),
-}
 
-POLICIES = {
-    "mlp": Policy("MultiInputPolicy"),
-    "gnn": Policy("GnnPolicy", reads_graphs=True),
-    "cnn": Policy("CnnPolicy", reads_images=True),
-}
+def _component(group: str, name: str) -> dict[str, Any]:
+    """An option's `component`, laid over those of the options in its defaults list."""
+    values = read_unresolved(CONF / group / f"{name}.yaml")
+    inherited: dict[str, Any] = {}
+    for base in values.get("defaults", ()):
+        inherited |= {} if base == "_self_" else _component(group, base)
+    return inherited | values.get(group, values).get(COMPONENT, {})
 
+
+def _table(group: str, row: Any) -> dict[str, Any]:
+    return {name: row(**_component(group, name)) for name in descriptions(group) if name != AUTO}
+
+
+ALGORITHMS: dict[str, Algorithm] = _table("algo", Algorithm)
+BUFFERS: dict[str, Buffer] = _table("buffer", Buffer)
+POLICIES: dict[str, Policy] = _table("policy", Policy)
 TABLES: dict[str, dict] = {"algo": ALGORITHMS, "buffer": BUFFERS, "policy": POLICIES}

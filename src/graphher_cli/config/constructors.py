@@ -19,10 +19,10 @@ from stable_baselines3.common.utils import LinearSchedule
 from graphher_cli.algorithms.common import PipelineAlgorithm
 from graphher_cli.config.capabilities import ALGORITHMS, BUFFERS, POLICIES
 from graphher_cli.config.instantiating import has_target, instantiate, require_instance, schedule
+from graphher_cli.config.limits import require_modest_network
 from graphher_cli.config.settings import AlgoSettings, BufferSettings, PolicySettings
 from graphher_cli.errors import UsageError, brief, suggest
 from graphher_cli.importing import checked_arguments, constructor_arguments, import_target
-from graphher_cli.policies.graph_architecture import GraphArchitecture
 from graphher_cli.spaces.graphs import NodeRows
 
 # A config cannot set these arguments: they come from its other sections, or YAML cannot express them.
@@ -35,14 +35,12 @@ WIRED = {
 }
 # The algorithm passes these on to its policy and its buffer.
 SET_BY_ALGORITHM = {"buffer_size", "n_envs", "n_steps", "gamma", "use_sde", "success_key"}
+NAMED_CLASSES = ("activation_fn", "features_extractor_class")  # YAML gives these by name.
 # A saved policy may name layers of these modules without being trusted.
 TRUSTED_LAYER_MODULES = ("", "torch_geometric.nn", "torch_geometric.nn.conv")
 TRUSTED_EXTRACTOR_MODULE = "stable_baselines3.common.torch_layers"
 NOISE = "action_noise"
 SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
-# Below this many multiply-adds in one pass over a batch, launching GPU kernels is taken to cost more than the
-# arithmetic. The figure is an estimate, and corresponds to three layers of 256 at a batch size of 512.
-GPU_WORTHY = 60e6
 
 
 class Constructor(NamedTuple):
@@ -77,16 +75,19 @@ def _settable(cls: type, also_wired: Set[str] = frozenset()) -> dict[str, tuple[
     return {name: kind for name, kind in constructor_arguments(cls).items() if name not in WIRED | also_wired}
 
 
-def algorithm_constructor(algo: AlgoSettings, n_envs: int, actions: spaces.Space) -> Constructor:
-    """The algorithm's class, and its arguments other than those in `WIRED`. `actions` is the policy's space."""
+def algorithm_constructor(algo: AlgoSettings, n_envs: int, actions: spaces.Space | None) -> Constructor:
+    """The algorithm's class, and its arguments other than those in `WIRED`.
+
+    `actions` is the policy's space. Without it, the action noise is left out.
+    """
     cls = algorithm_class(algo.name, algo.target)
     bundled = bundled_algorithm(algo.name, algo.target)
-    options = algo.options("final_learning_rate", "_target_")
+    options = algo.options("final_learning_rate", "_target_", *[NOISE] * (actions is None))
     accepted = _settable(cls)
     for name, value in options.items():
         if name in accepted and has_target(value):
             options[name] = _algorithm_part(name, value, actions)
-    arguments = checked_arguments(accepted, options, "algo", f"algo={algo.name}")
+    arguments = checked_arguments(accepted, options, "algo", f"algo={algo.name}", finite=algo.target is None)
     if algo.final_learning_rate is not None:
         if isinstance(algo.learning_rate, dict):
             raise UsageError("algo.learning_rate is a schedule already. Set algo.final_learning_rate=null.")
@@ -100,7 +101,7 @@ def algorithm_constructor(algo: AlgoSettings, n_envs: int, actions: spaces.Space
     return Constructor(cls, arguments)
 
 
-def _algorithm_part(name: str, spec: Any, actions: spaces.Space) -> Any:
+def _algorithm_part(name: str, spec: Any, actions: Any) -> Any:
     """The object for an argument of the algorithm that the config gives by `_target_`."""
     if name == NOISE:
         return _action_noise(spec, actions)
@@ -142,21 +143,18 @@ def policy_recipe(policy: PolicySettings, algo: AlgoSettings) -> dict[str, Any]:
     """
     bundled = bundled_algorithm(algo.name, algo.target)
     cls = policy_class(algo.name, policy.name, algo.target)
-    accepted = _settable(cls, SET_BY_ALGORITHM) | dict.fromkeys(
-        ("activation_fn", "features_extractor_class"), (str, False)
-    )
+    accepted = {
+        name: (str, False) if name in NAMED_CLASSES else kind
+        for name, kind in cls.accepted_arguments(policy.name).items()
+        if name not in WIRED | SET_BY_ALGORITHM
+    }
     options = policy.options("action")
-    if POLICIES[policy.name].reads_graphs:
-        del accepted["net_arch"], accepted["activation_fn"]
-        accepted |= constructor_arguments(GraphArchitecture)
-        if isinstance(layer := options.get("layer"), dict):
-            options |= {"layer": layer.pop("_target_", None), "layer_kwargs": layer}
-    elif isinstance(policy.net_arch, dict):
-        needed = set() if bundled == "dqn" else {"pi", "vf" if ALGORITHMS[bundled].on_policy else "qf"}
-        if set(policy.net_arch) != needed:
-            either = f", or have the keys {' and '.join(sorted(needed))}" if needed else ""
-            raise UsageError(f"policy.net_arch must be a list{either} for algo={algo.name}.")
-    options = checked_arguments(accepted, options, "policy", f"policy={policy.name} with algo={algo.name}")
+    if isinstance(layer := options.get("layer"), dict):
+        options |= {"layer": layer.pop("_target_", None), "layer_kwargs": layer}
+    options = checked_arguments(accepted, options, "policy", f"policy={policy.name} with algo={algo.name}", finite=True)
+    sizes = options.get("net_arch") or [options.get("width", 0)] * (options.get("depth", 0) + 1)
+    for widths in sizes.values() if isinstance(sizes, dict) else [sizes]:
+        require_modest_network(widths, copies=options.get("n_critics", 1))
     recipe = {"algo": bundled, "policy": policy.name, "options": options}
     if cls is not policy_class(bundled, policy.name):
         recipe["policy_class"] = f"{cls.__module__}.{cls.__name__}"
@@ -190,7 +188,7 @@ def buffer_constructor(buffer: BufferSettings, success_key: str | None) -> Const
     row = BUFFERS[buffer.name]
     cls: Any = pkgutil.resolve_name(row.target) if row.target else None
     accepted = {} if row.on_policy else _settable(cls, SET_BY_ALGORITHM)
-    arguments = checked_arguments(accepted, buffer.options(), "buffer", f"buffer={buffer.name}")
+    arguments = checked_arguments(accepted, buffer.options(), "buffer", f"buffer={buffer.name}", finite=True)
     return Constructor(cls, arguments | ({"success_key": success_key} if row.hindsight else {}))
 
 
@@ -198,15 +196,3 @@ def hindsight_keys() -> set[str]:
     """The keys of `buffer` that `her` takes and `replay` does not."""
     her, replay = (pkgutil.resolve_name(str(BUFFERS[name].target)) for name in ("her", "replay"))
     return constructor_arguments(her).keys() - constructor_arguments(replay).keys()
-
-
-def choose_device(device: str, policy: torch.nn.Module, batch_size: int | None) -> str:
-    """Checks that `device` exists. `auto` takes a GPU only for networks that are large enough to gain from one."""
-    if device == "auto":
-        sizes = [sum(weights.numel() for weights in network.parameters()) for network in policy.children()]
-        large = max(sizes) * (batch_size or 64) >= GPU_WORTHY
-        return "cuda" if large and torch.cuda.is_available() else "cpu"
-    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
-        reason = "this build of torch has no CUDA" if torch.version.cuda is None else "torch sees no such GPU"
-        raise UsageError(f"device={device} is not available: {reason}. Use device=cpu.")
-    return device

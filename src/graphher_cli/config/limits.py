@@ -5,7 +5,6 @@ config fits this machine's memory depends on the env, and is checked later, when
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
@@ -19,10 +18,11 @@ MAX_WORKERS = 1_024
 MAX_RETURN_STEPS = 10_000  # `algo.n_steps` of an off-policy algorithm, which reads that many rows for each sample.
 MAX_WEIGHTS = 250_000_000  # In the hidden layers of all critics together.
 
-# The largest value of each key that sets a size. A star stands for list indices and pieces' names.
+# The largest value of each key that sets a size. A policy's and a piece's own arguments carry theirs.
 MAX_SIZES = {
     "n_envs": 16_384,
     "threads": 1_024,
+    "eval.workers": MAX_WORKERS,
     "eval.episodes": 1_000_000,
     "eval.max_steps": 10_000_000,
     "env.max_nodes": 1_000_000,
@@ -33,13 +33,6 @@ MAX_SIZES = {
     "algo.n_epochs": 10_000,
     "algo.gradient_steps": 10_000_000,
     "buffer.n_sampled_goal": 10_000,
-    "policy.net_arch.*": 16_384,
-    "policy.width": 16_384,
-    "policy.depth": 1_024,
-    "policy.n_critics": 1_000,
-    "policy.n_quantiles": 1_000,
-    "pipeline.*.frames": 1_000,
-    "pipeline.*.max_kinds": 100_000,
 }
 
 
@@ -79,9 +72,8 @@ def require_modest(count: int, depth: int, place: str) -> None:
 def require_within_limits(config: Any) -> None:
     """Refuses a config, plain or OmegaConf's, that is too large or sets a size above its limit."""
     for key, value in _leaves(config):
-        for pattern, limit in MAX_SIZES.items():
-            if _exceeds(value, limit) and fnmatchcase(key, pattern):
-                require_at_most(limit, key, value)
+        if key in MAX_SIZES:
+            require_at_most(MAX_SIZES[key], key, value)
 
 
 def require_at_most(limit: int, key: str, value: Any, condition: str = "") -> None:
@@ -91,12 +83,12 @@ def require_at_most(limit: int, key: str, value: Any, condition: str = "") -> No
 
 
 def require_modest_network(widths: Sequence[int], copies: int) -> None:
-    """Refuses `copies` networks with hidden layers of these widths, if they are too deep or too large together."""
+    """Refuses `copies` networks with hidden layers of these widths, if they are too large together."""
     weights = copies * sum(inputs * outputs for inputs, outputs in pairwise(widths))
-    if weights > MAX_WEIGHTS or len(widths) > MAX_SIZES["policy.depth"] + 1:
+    if weights > MAX_WEIGHTS:
         raise UsageError(
-            f"The policy would have {len(widths):,} layers and {weights:,} weights; the limits are "
-            f"{MAX_SIZES['policy.depth']:,} and {MAX_WEIGHTS:,}. Lower policy.net_arch, width, depth or n_critics."
+            f"The policy would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. "
+            "Lower policy.net_arch, width, depth or n_critics."
         )
 
 

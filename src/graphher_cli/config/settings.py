@@ -1,20 +1,22 @@
-"""The typed form of a resolved config. docs/configuration.md says what each key means.
+"""The typed form of a config: each key with its type, bounds, default and meaning.
 
-Default values live in conf/. A default here is for a key that only some options set, or that older runs lack.
+Hydra composes on top of these defaults, and scripts/config_reference.py makes the manual's list of keys from them.
+The arguments of an algorithm, a buffer, a policy or a piece are stated by its constructor instead.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from graphher_cli.config import limits
 from graphher_cli.config.capabilities import BUFFERS, POLICIES
-from graphher_cli.errors import UsageError, suggest
+from graphher_cli.config.sections import OpenSection, Section
 
-Share = Annotated[float, Field(ge=0, le=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
+RESERVED_NAMES = {
+    *("step", "env", "length", "return", "return_std", "episodes", "success", "success_rate", "success_key"),
+    *("failed", "truncated", "terminated", "success_any_step", "sampled", "variants"),
+}
 
 
 def _with_target(spec: Any) -> dict[str, Any]:
@@ -29,55 +31,16 @@ def _column_name(name: str) -> str:
     return name
 
 
-Target = Annotated[dict[str, Any], pydantic.BeforeValidator(_with_target)]  # for Hydra's `instantiate`
+def setting(default: Any, meaning: str) -> Any:
+    """A key's default, or `...` if it has none, and its line in the config reference."""
+    return Field(default, description=meaning)
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Episodes = Annotated[int, Field(gt=0, le=limits.MAX_SIZES["eval.episodes"])]  # What one command may play.
+Target = Annotated[dict[str, Any], pydantic.BeforeValidator(_with_target)]  # An object for Hydra to instantiate.
 ColumnName = Annotated[str, pydantic.AfterValidator(_column_name)]
-RESERVED_NAMES = {
-    *("step", "env", "length", "return", "return_std", "episodes", "success", "success_rate", "success_key"),
-    *("failed", "truncated", "terminated", "success_any_step", "sampled", "variants"),
-}
-
-
-class Section(pydantic.BaseModel):
-    """A part of the config. Unknown keys and numbers that are not finite are refused."""
-
-    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    @pydantic.field_validator("*", mode="before")
-    @classmethod
-    def _no_stray_boolean(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        """Refuses `true` for a number, which Pydantic would read as 1."""
-        annotation = cls.model_fields[str(info.field_name)].annotation
-        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
-            raise ValueError("this key is no switch; to turn it off, use null or 0")
-        return value
-
-    @classmethod
-    def checked(cls, values: dict[str, Any], prefix: str = "") -> Self:
-        """The section that `values` describe. A `UsageError` names each bad key, with `prefix` before it."""
-        try:
-            return cls.model_validate(values)
-        except pydantic.ValidationError as error:
-            raise _usage_error(cls, error.errors(), prefix) from None
-
-    @classmethod
-    def checked_keys(cls, values: dict[str, Any]) -> None:
-        """Refuses only unknown keys, so that it can check a config that is not complete yet."""
-        try:
-            cls.model_validate(values)
-        except pydantic.ValidationError as error:
-            if unknown := [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]:
-                raise _usage_error(cls, unknown) from None
-
-
-class OpenSection(Section):
-    """A section whose other keys go to a constructor, and are checked against its signature there."""
-
-    model_config = pydantic.ConfigDict(extra="allow")
-
-    def options(self, *leave_out: str) -> dict[str, Any]:
-        """The constructor's arguments. A key that is null is left out, so that the constructor's default applies."""
-        values = self.model_dump(exclude={"name", *leave_out})
-        return {key: value for key, value in values.items() if value is not None}
 
 
 class GoalPlace(Section):
@@ -98,49 +61,51 @@ class GoalPlace(Section):
 class GoalSettings(Section):
     """`env.goal`: makes a goal env of one that keeps its goals in columns or in `info`."""
 
-    achieved: GoalPlace
-    desired: GoalPlace
-    tolerance: NonNegativeFloat
+    achieved: GoalPlace = setting(..., "A list of columns, or `{key: …}` or `{info: …}` with optional `columns`.")
+    desired: GoalPlace = setting(..., "The same for the desired goal.")
+    tolerance: NonNegativeFloat = setting(..., "The distance within which the goal is met.")
 
 
 class EnvSettings(Section):
     """`env`: which env to build, and how to read its success and its graphs."""
 
-    name: str
-    id: str | None
-    kwargs: dict[str, Any]
-    per_env_kwargs: list[dict[str, Any]]
-    max_episode_steps: PositiveInt | None
-    wrappers: list[Target] = []
-    goal: GoalSettings | None = None
-    drop_keys: list[str] = []
-    mask_actions: bool | None = None  # Composing sets it for an env that has a mask, so None is off.
-    success_key: str | None
-    success_threshold: float | None
-    # `resume` can change these two, so their limits are also checked here.
-    max_nodes: Annotated[int, Field(gt=0, le=limits.MAX_SIZES["env.max_nodes"])] | None
-    max_edges: Annotated[int, Field(gt=0, le=limits.MAX_SIZES["env.max_edges"])] | None
-    entity_graph: dict[str, Any] | None
-    scene: dict[str, Any] | None = Field(None, exclude=True)  # Composing moves it to the top-level key.
+    name: str = setting(..., "Names the folder under `runs/`.")
+    id: str | None = setting(
+        None, "A Gymnasium id. `my_module:MyEnv-v0` imports the module first, and `my_module:MyEnv` names a class."
+    )
+    kwargs: dict[str, Any] = setting({}, "Arguments of the env's constructor.")
+    per_env_kwargs: list[dict[str, Any]] = setting(
+        [], "Further arguments. The training envs take one entry each, in turn."
+    )
+    max_episode_steps: PositiveInt | None = setting(None, "Replaces the registered time limit.")
+    wrappers: list[Target] = setting([], "Gymnasium wrappers, innermost first, each with a `_target_`.")
+    goal: GoalSettings | None = setting(None, "Makes a goal env of one that keeps its goal in columns or in `info`.")
+    drop_keys: list[str] = setting([], "Keys of a `Dict` observation to leave out.")
+    mask_actions: bool | None = setting(None, "Whether an action mask is obeyed. `null` obeys one if the env has it.")
+    success_key: str | None = setting(None, "The info key for success, if it is neither `is_success` nor `success`.")
+    success_threshold: float | None = setting(None, "The return that counts as success.")
+    max_nodes: PositiveInt | None = setting(
+        None, "The size that graphs are padded to. `null` is the env's attribute, or well above its first graphs."
+    )
+    max_edges: PositiveInt | None = setting(None, "The same for edges.")
+    entity_graph: dict[str, Any] | None = setting(None, "How `policy=gnn` reads a flat observation as a graph.")
+    scene: dict[str, Any] | None = Field(
+        None, exclude=True, description="The env's own scene, which `scene=auto` takes instead of looking for one."
+    )
 
 
 class BufferSettings(OpenSection):
-    """`buffer`. The fields here only add bounds to the constructor's own types."""
+    """`buffer`: the arguments of the buffer's class."""
 
     name: Literal[tuple(BUFFERS)]  # type: ignore[valid-type]
-    n_sampled_goal: NonNegativeInt | None = None
-    horizon: PositiveInt | None = None
-    priority_share: Share | None = None
-    priority_cap: PositiveFloat | None = None
 
 
 class AlgoSettings(OpenSection):
-    """`algo`. The fields here only add bounds to the constructor's own types."""
+    """`algo`: the arguments of the algorithm's class. SB3 states no bounds for its own, so they stand here."""
 
     name: str
     learning_rate: PositiveFloat | Target
-    final_learning_rate: NonNegativeFloat | None = None
-    actor_learning_rate: PositiveFloat | None = None
+    final_learning_rate: NonNegativeFloat | None = setting(None, "The learning rate falls linearly to this.")
     gamma: Share
     gae_lambda: Share | None = None
     tau: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -158,13 +123,9 @@ class AlgoSettings(OpenSection):
     max_grad_norm: PositiveFloat | None = None
     ent_coef: NonNegativeFloat | Annotated[str, Field(pattern=r"^auto(_0*\.?0*[1-9][\d.]*)?$")] | None = None
     target_entropy: float | Literal["auto"] | None = None
-    action_penalty: NonNegativeFloat | None = None
-    saturation_penalty: NonNegativeFloat | None = None
-    exploration_noise: NonNegativeFloat | None = None
     target_policy_noise: NonNegativeFloat | None = None
     target_noise_clip: NonNegativeFloat | None = None
     top_quantiles_to_drop_per_net: NonNegativeInt | None = None
-    random_action_share: Share | None = None
     exploration_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     exploration_initial_eps: Share | None = None
     exploration_final_eps: Share | None = None
@@ -176,58 +137,61 @@ class AlgoSettings(OpenSection):
 
 
 class PolicySettings(OpenSection):
-    """`policy`. The fields here only add bounds to the constructor's own types."""
+    """`policy`: the arguments of the policy's class. Those here are classes, which YAML gives by name."""
 
     name: Literal[tuple(POLICIES)]  # type: ignore[valid-type]
-    action: Literal["auto", "graph", "per_node", "node"]
-    net_arch: list[PositiveInt] | dict[Literal["pi", "vf", "qf"], list[PositiveInt]] | None = None
-    activation_fn: Literal["ReLU", "Tanh", "ELU", "GELU", "SiLU", "LeakyReLU"] | None = None
-    features_extractor_class: str | None = None
-    features_extractor_kwargs: dict[str, Any] | None = None
-    n_critics: PositiveInt | None = None
-    n_quantiles: PositiveInt | None = None
-    actor_averaging: Share | None = None
-    depth: PositiveInt | None = None
-    width: PositiveInt | None = None
+    action: Literal["auto", "graph", "per_node", "node"] = setting(
+        ..., "`graph` (one action), `per_node`, `node` (the choice of a node), or `auto`, from the env's spaces."
+    )
+    activation_fn: Literal["ReLU", "Tanh", "ELU", "GELU", "SiLU", "LeakyReLU"] | None = setting(
+        None, "The activation in `mlp` and `cnn`."
+    )
+    features_extractor_class: str | None = setting(None, "An SB3 features extractor, as `module.Class`.")
+    features_extractor_kwargs: dict[str, Any] | None = setting(None, "Its arguments.")
 
 
 class PipelineSettings(Section):
-    """`pipeline`: the pieces in each of the four places, which `build_pipeline` checks."""
+    """`pipeline`: the pieces in each of the four places by name, which `build_pipeline` checks."""
 
-    env: dict[str, Any] | None
-    input: dict[str, Any] | None
-    learner: dict[str, Any] | None
-    action: dict[str, Any] | None
+    env: dict[str, Any] | None = setting({}, "Pieces between the env and the buffer. `null` removes a piece.")
+    input: dict[str, Any] | None = setting({}, "Pieces before the networks, in acting and in learning.")
+    learner: dict[str, Any] | None = setting({}, "Pieces that change sampled transitions.")
+    action: dict[str, Any] | None = setting({}, "Pieces between the policy and the env.")
 
 
 class DemoSettings(Section):
     """`demos`: the demonstrations to learn from, and how."""
 
-    source: Annotated[str, Field(min_length=1)] | None = None
-    share: Share = 0.25
-    cloning: NonNegativeFloat | None = None
-    cloning_half_life: PositiveInt | None = 3_000
-    return_filter: bool = True
-    q_filter: bool = False
-    shuffle_echoes: bool = True
-    pretrain_updates: NonNegativeInt = 2_500
+    source: Annotated[str, Field(min_length=1)] | None = setting(None, "A Minari dataset's folder, or its local id.")
+    clip_actions: bool = setting(False, "Clips demonstrated actions to the env's range, instead of refusing them.")
+    share: Share = setting(0.25, "The share of each batch that is demonstrated.")
+    cloning: NonNegativeFloat | None = setting(
+        None, "The weight of the cloning loss. `null` is 1,000, or none for DQN."
+    )
+    cloning_half_life: PositiveInt | None = setting(
+        3_000, "The env steps in which that weight halves; `null` keeps it."
+    )
+    return_filter: bool = setting(True, "Clones only episodes that beat the run's own, and only while they are ahead.")
+    q_filter: bool = setting(False, "Clones an action only where the critic prefers it to the actor's.")
+    shuffle_echoes: bool = setting(True, "Keeps the clone from copying columns that only repeat the last action.")
+    pretrain_updates: NonNegativeInt = setting(2_500, "Updates on demonstrations alone, before the first env step.")
 
 
 class Practice(Section):
-    """A stage's `practice`: the share of episodes whose goal is moved, and the furthest that it moves."""
+    """A stage's `practice`: goals that the learner moves, to where hindsight has something to build on."""
 
-    share: Share
-    offset: Annotated[list[float], Field(min_length=1)]
+    share: Share = setting(..., "The share of episodes whose goal is moved.")
+    offset: Annotated[list[float], Field(min_length=1)] = setting(..., "The furthest that it moves.")
 
 
 class Stage(Section):
-    """An entry of `curriculum`. It ends after `steps`, or once its last `episodes` reach `success_rate`."""
+    """An entry of `curriculum`."""
 
-    kwargs: dict[str, Any] = {}
-    steps: PositiveInt | None = None
-    success_rate: Share | None = None
-    episodes: PositiveInt = 50
-    practice: Practice | None = None
+    kwargs: dict[str, Any] = setting({}, "Env arguments, laid over `env.kwargs` and `env.per_env_kwargs`.")
+    steps: PositiveInt | None = setting(None, "The stage ends after this many steps of its own.")
+    success_rate: Share | None = setting(None, "It also ends once this share of its last `episodes` succeed.")
+    episodes: PositiveInt = setting(50, "The number of training episodes that this share is taken over.")
+    practice: Practice | None = setting(None, "Practice goals.")
 
 
 class WandbSettings(Section):
@@ -248,52 +212,59 @@ class NoSettings(Section):
 class LoggerSettings(Section):
     """`logger`: a logger is on if its section is there."""
 
+    filled_by_options = True
+
     csv: NoSettings | None = None
     tensorboard: NoSettings | None = None
-    wandb: WandbSettings | None = None
+    wandb: WandbSettings | None = setting(
+        None, "`project`, `entity`, `group`, `name`, `tags` and `mode` of `wandb.init`."
+    )
 
 
 class EvalSettings(Section):
     """`eval`: the evaluations during training."""
 
-    every: PositiveInt | None
-    episodes: NonNegativeInt
-    stop_at: Share | None
-    seed: Seed | None
-    max_steps: PositiveInt
-    video: bool
-    in_training_env: bool = False
-    variants: dict[ColumnName, dict[str, Any]] = {}
-    sampled: bool = False
-    idle_cores: bool = True
-
-    @property
-    def may_fork(self) -> bool:
-        """Whether forks may play episodes. An env that evaluates as it trains must never exist twice."""
-        return self.idle_cores and not self.in_training_env
+    every: PositiveInt | None = setting(5_000, "Steps between evaluations; `null` evaluates only at the end.")
+    episodes: NonNegativeInt = setting(20, "Episodes in each; 0 turns evaluation off.")
+    stop_at: Share | None = setting(None, "Ends the run at this evaluated success rate.")
+    seed: Seed | None = setting(None, "Seeds the evaluation episodes; `null` takes the run's seed.")
+    max_steps: PositiveInt = setting(10_000, "Ends the episodes of an env that has no time limit.")
+    video: bool = setting(False, "Records a video at each evaluation.")
+    in_training_env: bool = setting(
+        False, "Evaluates in the first training env, for an env that cannot be opened twice."
+    )
+    variants: dict[ColumnName, dict[str, Any]] = setting(
+        {}, "More evaluation envs: a name, and the env's further kwargs."
+    )
+    sampled: bool = setting(False, "Also plays each evaluation with sampled actions.")
+    workers: NonNegativeInt = setting(0, "Processes that share the episodes, which must not depend on each other.")
 
 
 class LogSettings(Section):
     """`log`: the rows of metrics.csv."""
 
-    every: PositiveInt
-    timings: bool
-    info_keys: list[ColumnName] = []
+    every: PositiveInt = setting(1_000, "Steps between rows of `metrics.csv`. An evaluation adds a row too.")
+    timings: bool = setting(False, "Logs the seconds spent in each input and learner piece.")
+    info_keys: list[ColumnName] = setting(
+        [], "Numbers in the `info` of an episode's last step, to log beside its return."
+    )
 
 
 class CheckpointSettings(Section):
     """`checkpoint`: how often to save, and how many checkpoints to keep."""
 
-    every: PositiveInt | None
-    seconds: PositiveFloat | None
-    keep: Annotated[int, Field(ge=2)]
+    every: PositiveInt | None = setting(50_000, "Steps between checkpoints; `null` turns this off.")
+    seconds: PositiveFloat | None = setting(300, "Seconds between checkpoints; `null` turns this off.")
+    keep: Annotated[int, Field(ge=2)] = setting(2, "How many are kept, at least 2.")
 
 
 class ObjectiveSettings(Section):
     """`objective`: what a hyperparameter search optimises."""
 
-    metric: Literal["final", "area", "steps_to_threshold"]
-    threshold: float
+    metric: Literal["final", "area", "steps_to_threshold"] = setting(
+        "final", "`final`, `area` or `steps_to_threshold`."
+    )
+    threshold: float = setting(0.9, "The score that `steps_to_threshold` waits for.")
 
 
 class PassMark(Section):
@@ -303,41 +274,39 @@ class PassMark(Section):
     mean_return: float | None = None
 
 
-class SceneSearch(NamedTuple):
-    """The env steps that looking for a scene took, and why there is none, if that is worth saying."""
-
-    steps: int = 0
-    note: str | None = None
-
-
 class Settings(Section):
     """The whole config of one run."""
 
-    seed: Seed
-    total_steps: PositiveInt
-    n_envs: PositiveInt
-    workers: bool
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
-    threads: PositiveInt
-    run_dir: str | None
-    init_from: str | None
-    tuning: str | None
-    pass_mark: PassMark | None
+    seed: Seed = setting(..., "Seeds the weights, the exploration and every episode.")
+    total_steps: PositiveInt = setting(..., "The length of the run. Every count of steps is summed over the envs.")
+    n_envs: PositiveInt = setting(1, "The number of training envs.")
+    workers: bool = setting(False, "Steps each env in a process of its own.")
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = setting(
+        "auto", "`cpu`, `cuda`, `cuda:N`, or `auto`, which takes a GPU only where an update has enough arithmetic."
+    )
+    threads: PositiveInt = setting(1, "Torch's threads. Weights depend on it, so it is never taken from the machine.")
+    run_dir: str | None = setting(None, "The run's folder; `null` makes a new one under `runs/`.")
+    init_from: str | None = setting(None, "A run whose best weights this one starts from.")
+    tuning: str | None = setting(None, "The tuning file that applies, which sets this itself.")
+    pass_mark: PassMark | None = setting(None, "The `success_rate` or `mean_return` that a preset should reach.")
     objective: ObjectiveSettings
     eval: EvalSettings
     log: LogSettings
     checkpoint: CheckpointSettings
     env: EnvSettings
-    curriculum: Annotated[list[Stage], pydantic.BeforeValidator(lambda stages: stages or [])] = []
-    callbacks: list[Target] = []
-    scene: dict[str, Any] | None = None
+    curriculum: Annotated[list[Stage], pydantic.BeforeValidator(lambda stages: stages or [])] = setting(
+        [], "Stages to train on before the task itself."
+    )
+    callbacks: list[Target] = setting([], "SB3 callbacks, each with a `_target_`.")
+    scene: dict[str, Any] | None = setting(
+        None, "What the observation's columns mean: `auto`, `null` or a description."
+    )
     buffer: BufferSettings
     algo: AlgoSettings
     policy: PolicySettings
     pipeline: PipelineSettings
     demos: DemoSettings = DemoSettings()
     logger: LoggerSettings
-    scene_search: SceneSearch = Field(SceneSearch(), exclude=True)  # no key, but what composing found out
 
     @property
     def on_policy(self) -> bool:
@@ -355,47 +324,8 @@ class Settings(Section):
             limits.require_at_most(limits.MAX_WORKERS, "n_envs", self.n_envs, " with workers=true")
         if not self.on_policy:
             limits.require_at_most(limits.MAX_RETURN_STEPS, "algo.n_steps", self.algo.n_steps, " for replay")
-        policy = self.policy
-        networks = list(policy.net_arch.values()) if isinstance(policy.net_arch, dict) else [policy.net_arch or []]
-        for widths in (*networks, [policy.width or 0] * ((policy.depth or 0) + 1)):
-            limits.require_modest_network(widths, copies=policy.n_critics or 1)
 
     def as_config(self) -> dict[str, Any]:
-        """Plain data for `config.yaml`. It leaves the folder's own name out, so that the folder can move.
-
-        Keys that an older run lacks get their defaults, so that it compares equal to today's config.
-        """
+        """Plain data for `config.yaml`. It leaves the folder's own name out, so that the folder can move."""
         only_if_set = self.model_dump(include={"buffer", "algo", "policy", "logger", "pass_mark"}, exclude_unset=True)
         return self.model_dump() | only_if_set | {"run_dir": None}
-
-
-def _usage_error(root: type[Section], problems: list[Any], prefix: str = "") -> UsageError:
-    """One line for each of the first few bad keys. Pydantic reports a union's key once for each member."""
-    lines: dict[str, str] = {}
-    for problem in problems:
-        section, names = _locate(root, problem["loc"])
-        key = prefix + ".".join(names)
-        if problem["type"] == "extra_forbidden":
-            lines[key] = f"Unknown key '{key}'. {suggest(names[-1], section.model_fields)}"
-        elif problem["type"] == "missing":
-            lines.setdefault(key, f"The config has no '{key}'. Set it.")
-        else:
-            message = "Input should hold keys and values" if problem["type"] == "model_type" else problem["msg"]
-            lines.setdefault(key, f"{key}={problem['input']!r}: {message}.")
-    return UsageError("\n".join(list(lines.values())[:4]))
-
-
-def _locate(section: type[Section], location: Sequence[Any]) -> tuple[type[Section], list[str]]:
-    """The innermost section on a problem's location, and the names on the way to the key in it.
-
-    The rest of the location holds list indices and the names of union members, which mean nothing to a user.
-    """
-    name, *rest = location
-    annotation = getattr(section.model_fields.get(name), "annotation", None)
-    if len(rest) > 1 and get_args(annotation) == (Stage,):  # A stage is named by its index.
-        name = f"{name}.{rest.pop(0)}"
-    for member in get_args(annotation) or (annotation,):
-        if rest and type(member) is type(Section) and issubclass(member, Section):
-            inner, names = _locate(member, rest)
-            return inner, [name, *names]
-    return section, [str(name)]

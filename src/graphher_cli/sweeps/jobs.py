@@ -5,10 +5,10 @@ import copy
 import itertools
 import os
 import re
-import signal
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,24 @@ from hydra._internal.config_loader_impl import get_overrides_dirname
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from graphher_cli.composing.composer import Composer
-from graphher_cli.composing.request import normalised
-from graphher_cli.composing.stored import repeated_settings
+from graphher_cli.config.choices import SpaceFacts
+from graphher_cli.config.composer import Composer
+from graphher_cli.config.draft import Draft
+from graphher_cli.config.request import Request, normalised
 from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder, find_runs
+from graphher_cli.scenes.scene import Scene
 from graphher_cli.sweeps.folder import Result, SweepFolder, stored_settings
 from graphher_cli.sweeps.isolation import ProcessDied, isolated
-from graphher_cli.training.continuing import differences, is_done, require_continuable
+from graphher_cli.training.continuing import (
+    differences,
+    is_done,
+    kept_across_upgrade,
+    require_continuable,
+    require_free,
+    settings_for,
+)
 
 
 @dataclass
@@ -37,6 +46,17 @@ class Job:
     settings: Settings | None = None  # None if the config was refused.
     folder: Path | None = None
     result: Result | None = None
+    facts: SpaceFacts | None = None
+    scene: Scene | None = None  # The one that the config declares.
+
+    @cached_property
+    def kind(self) -> str:
+        """Equal for jobs that differ only by seed."""
+        return repr(self.values | {"seed": None})
+
+    def reseeded(self, settings: Settings) -> Settings:
+        """The settings of another job of its kind, with this job's seed."""
+        return Settings.checked(settings.as_config() | {"seed": self.values["seed"]})
 
     @property
     def cores(self) -> int:
@@ -77,22 +97,46 @@ class JobPlanner:
         self._remote = remote
         self._search = search
         self._composed_configs: dict[tuple[str, ...], DictConfig] = {}  # by the overrides other than the seed
-        self._passed: dict[str, Settings] = {}
+        self._drafts: dict[str, Draft] = {}
         self._taken: set[Path] = set()
         self._next_number = 0
 
     def check(self, batch: Sequence[Sequence[str]]) -> list[Job]:
-        """Makes and checks a job for each list of overrides. A job that is refused has a failed result."""
+        """Makes a job of each list of overrides, and judges it without moving an env. A refused one has a result."""
         jobs = [self._composed([normalised(override) for override in overrides]) for overrides in batch]
+        for job, verdict in zip(jobs, self._verdicts(jobs, self._accept), strict=True):
+            if isinstance(verdict, Result):
+                job.result = verdict
+            else:
+                settings, job.facts, job.scene = verdict
+                job.settings = job.reseeded(settings)
+        return jobs
+
+    def try_out(self, jobs: list[Job]) -> list[Job]:
+        """Inspects the env and tries training for each job that would start a run, and returns those jobs."""
+        new = [job for job in jobs if job.result is None and job.folder and not RunFolder(job.folder).is_run()]
+        for job, verdict in zip(new, self._verdicts(new, self._try), strict=True):
+            job.result = verdict
+        return new
+
+    def _verdicts(self, jobs: list[Job], judge: Callable[[Job], Any]) -> list[Any]:
+        """What `judge` gives for each job, or a failed result. Jobs that differ only by seed share one call."""
+
+        def verdict(job: Job) -> Any:
+            try:
+                return judge(job)
+            except UsageError as error:
+                return Result("failed", str(error))
+
+        kinds = {job.kind: job for job in reversed(jobs)}
         try:
-            # The check runs in a fork, so that no job inherits what building the envs leaves behind.
-            verdicts = isolated(lambda: [self._verdict(job) for job in jobs], self._sweep.stopping, signal.SIGKILL)
+            # This runs in a fork, so that no job inherits what building the envs leaves behind.
+            found = kinds and isolated(
+                lambda: {kind: verdict(job) for kind, job in kinds.items()}, self._sweep.stopping, kill=True
+            )
         except ProcessDied as error:
             raise UsageError(f"The check of the jobs crashed. {error} Try each env with graphher check.") from None
-        return [
-            replace(job, settings=verdict) if isinstance(verdict, Settings) else replace(job, result=verdict)
-            for job, verdict in zip(jobs, verdicts, strict=True)
-        ]
+        return [found[job.kind] for job in jobs]
 
     def _composed(self, overrides: list[str]) -> Job:
         if self._sweep.stopping():
@@ -100,7 +144,6 @@ class JobPlanner:
         with self._composer.errors_explained():
             config = self._hydra_config(overrides)
         plain = self._composer.plain(config)
-        Settings.checked_keys(plain)
         if plain.get("run_dir") is not None:
             raise UsageError("run_dir names one run's folder. With -m, set hydra.sweep.dir instead.")
         return Job(overrides, config, plain)
@@ -115,30 +158,40 @@ class JobPlanner:
             self._composed_configs[others] = self._composer.loader.load_sweep_config(self._config, overrides)
         return _reseeded(self._composed_configs[others], int(seed[1]))
 
-    def _verdict(self, job: Job) -> Settings | Result:
-        """The job's settings, or its failure. Jobs that differ only by seed share one check."""
-        key = repr(job.values | {"seed": None})
-        try:
-            if key not in self._passed:
-                self._passed[key] = self._checked(job)
-            return Settings.checked(self._passed[key].as_config() | {"seed": job.values["seed"]})
-        except UsageError as error:
-            return Result("failed", str(error))
+    def _draft(self, job: Job) -> Draft:
+        # A login node need not have the GPU that the job will get.
+        return Draft(self._composer, [*job.overrides, *["device=cpu"] * self._remote])
 
-    def _checked(self, job: Job) -> Settings:
-        from graphher_cli.training.checks import check
+    def _accept(self, job: Job) -> tuple[Settings, SpaceFacts, Scene | None]:
+        from graphher_cli.training.checks import accept
+        from graphher_cli.training.inspection import OpenEnv, read_spaces
 
-        settings = self._composer.settings(job.overrides)
+        draft = self._draft(job)
+        with contextlib.closing(OpenEnv()) as open_env:
+            plan = read_spaces(draft, open_env)
+            settings, _ = accept(draft, plan, open_env)
         if self._search and not settings.eval.episodes:
             raise UsageError("A search scores trials by their evaluations. Set eval.episodes above 0.")
-        # A login node need not have the GPU that the job will get.
-        with check(settings.model_copy(update={"device": "cpu"}) if self._remote else settings) as checked:
-            return checked.settings.model_copy(update={"device": settings.device})
+        return settings.model_copy(update={"device": job.values["device"]}), plan.facts, plan.scene.declared
+
+    def _try(self, job: Job) -> None:
+        from graphher_cli.training.checks import check
+
+        with check(self._draft(job)):
+            pass
+
+    def _asked_of(self, job: Job, run: Path, stored: Settings) -> Settings:
+        """The settings with which a job would continue a run."""
+        assert job.facts is not None
+        if job.kind not in self._drafts:
+            self._drafts[job.kind] = Draft(self._composer, job.overrides)
+        asked = job.reseeded(settings_for(stored, self._drafts[job.kind], job.facts, job.scene))
+        return kept_across_upgrade(RunFolder(run), stored, asked, Request(job.overrides, self._composer.config_dir))
 
     def place(self, jobs: list[Job]) -> None:
         """Gives each job the folder of the run that it continues, or a new one, and skips those that finished.
 
-        A job whose run is damaged fails alone, and its folder is left as it is.
+        A job whose folder is damaged or taken fails alone, and its folder is left as it is.
         """
         template = OmegaConf.to_container(self._config.hydra.sweep)["subdir"]  # type: ignore[index, call-overload]
         numbered = "job.num" in str(template) or "job.id" in str(template)
@@ -150,22 +203,24 @@ class JobPlanner:
             job.folder = job.folder or self._new_folder(job, numbered)
             folder = RunFolder(job.folder)
             try:
-                if folder.is_run():
-                    stored_settings(job.folder)
-                    job.settings = self._repeated(job, job.folder) or job.settings
+                if not folder.is_run():
+                    require_free(folder)
+                    continue
+                stored = stored_settings(job.folder)
             except UsageError as damage:
                 job.result = Result.read(job.folder, "failed", str(damage))
                 continue
-            stored = require_continuable(folder, job.settings)
-            if stored and is_done(folder, stored, job.settings):
+            job.settings = self._asked_of(job, job.folder, stored)
+            require_continuable(folder, stored, job.settings)
+            if is_done(folder, stored, job.settings):
                 job.result = Result.read(job.folder, "skipped")
 
     def _match_runs(self, jobs: list[Job]) -> None:
         """Finds each job's run by its settings. Its position shifts when a sweep gains a value or a search goes on."""
-        configs = {}
+        runs = {}
         for run in sorted(set(find_runs(self._sweep.path)) - self._taken):
             try:
-                configs[run] = _identity(stored_settings(run))
+                runs[run] = stored_settings(run)
             except UsageError as damage:
                 self._match_damaged_run(run, jobs, damage)
         # Exact matches go first, or a sweep over total_steps could swap its runs. In a search only they count,
@@ -173,20 +228,18 @@ class JobPlanner:
         for exact, job in itertools.product([True] if self._search else [True, False], jobs):
             if job.settings is None or job.folder is not None:
                 continue
-            given = _identity(job.settings)
-            for run, stored in configs.items():
-                if run in self._taken or (exact and stored != given):
-                    continue
-                if not any(differences(stored, given)) or self._repeated(job, run):
+            for run, stored in runs.items():
+                if run not in self._taken and stored.seed == job.settings.seed and self._fits(job, run, stored, exact):
                     job.folder = run
                     self._taken.add(run)
                     break
 
-    def _repeated(self, job: Job, run: Path) -> Settings | None:
-        """The run's own settings, if this job's command started it and would now be composed differently."""
-        if self._composer.config_dir is not None or job.settings is None:
-            return None
-        return repeated_settings(str(run), job.overrides, job.settings.as_config())
+    def _fits(self, job: Job, run: Path, stored: Settings, exact: bool) -> bool:
+        try:
+            given = _identity(self._asked_of(job, run, stored))
+        except UsageError:  # The run's scene does not suit this job's keys.
+            return False
+        return _identity(stored) == given if exact else not any(differences(_identity(stored), given))
 
     def _match_damaged_run(self, run: Path, jobs: list[Job], damage: UsageError) -> None:
         """Finds the job of a run whose settings cannot be read, by the command that started the run."""

@@ -6,7 +6,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 from omegaconf import DictConfig
 
-from graphher_cli.composing.composer import Composer
+from graphher_cli.config.composer import Composer
 from graphher_cli.config.limits import MAX_JOBS
 from graphher_cli.errors import UsageError
 from graphher_cli.sweeps.search import is_optuna, swept_overrides

@@ -15,8 +15,8 @@ from hydra.core.utils import JobReturn, JobRuntime, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from graphher_cli.composing.composer import Composer
-from graphher_cli.composing.request import Request, normalised
+from graphher_cli.config.composer import Composer
+from graphher_cli.config.request import Request, normalised
 from graphher_cli.errors import RunFailed, RunInterrupted, UsageError
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.sweeps import objective
@@ -64,6 +64,8 @@ class Supervisor:
         jobs = self._planner.check(job_overrides)
         self._refuse_bad_configs(jobs)
         self._planner.place(jobs)
+        if new := self._planner.try_out(jobs):
+            self._refuse_bad_configs(new)
         self.jobs += jobs
         self._sweep.has_jobs = True
         pending = [job for job in jobs if job.result is None]

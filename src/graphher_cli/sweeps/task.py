@@ -13,8 +13,7 @@ from typing import Any, TextIO
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from graphher_cli.composing.composer import Composer
-from graphher_cli.composing.request import normalised
+from graphher_cli.config.request import Request, normalised
 from graphher_cli.errors import RunFailed, RunInterrupted, UsageError
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.sweeps.folder import Result, SweepFolder
@@ -115,12 +114,11 @@ class Task:
         stream = _LabelledStream(sys.stderr, self.sweep.name(run)) if labelled else sys.stderr
         try:
             os.chdir(self.cwd)
-            settings = Composer(self.config_dir, self.config_name).settings([*overrides, normalised(f"run_dir={run}")])
-            if (wandb := settings.logger.wandb) is not None:
-                wandb.group = wandb.group or self.sweep.path.name
-                wandb.name = wandb.name or f"{self.sweep.path.name}/{self.sweep.name(run)}"
+            draft = Request([*overrides, normalised(f"run_dir={run}")], self.config_dir, self.config_name).draft()
+            group = self.sweep.path.name
+            draft.wandb_names = {"group": group, "name": f"{group}/{self.sweep.name(run)}"}
             with contextlib.redirect_stderr(stream):
-                launch(settings, ["graphher", "train", *options, *overrides])
+                launch(draft, ["graphher", "train", *options, *overrides])
         except RunInterrupted:
             return Result.read(run, "interrupted")
         except (UsageError, RunFailed) as error:

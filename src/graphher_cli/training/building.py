@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,66 +13,43 @@ from stable_baselines3.common.vec_env import VecEnv
 from graphher_cli.config import constructors
 from graphher_cli.config.capabilities import BUFFERS, POLICIES
 from graphher_cli.config.environment import build_env
-from graphher_cli.config.settings import EnvSettings, PipelineSettings, Settings
-from graphher_cli.envs.adapter import AdaptedEnv, padding_limits
+from graphher_cli.config.settings import Settings
+from graphher_cli.envs.adapter import AdaptedEnv, interface_for
+from graphher_cli.envs.goal_wrapper import charge_early_endings
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import OutcomeRecorder, SuccessRule
 from graphher_cli.envs.seeding import TRAINING, SeededEpisodes
-from graphher_cli.envs.shortcuts import take_shortcuts
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import EntityGraph, Normalise, Pipeline, RelaySlots, build_pipeline
 from graphher_cli.spaces.graphs import has_graph
-from graphher_cli.spaces.keys import MASK
 from graphher_cli.training.callbacks import CollectingLogger
 from graphher_cli.training.curriculum import StagedEnv, stage_env
 
 
 class LentEnv(gymnasium.Wrapper):
-    """The evaluation env while it also trains. It calls `before_reset` between episodes, and its owner closes it."""
-
-    before_reset: Callable[[], None] | None = None
-
-    def reset(self, **kwargs: Any) -> Any:
-        """Calls `before_reset`, which may play whole episodes in the env, and then starts an episode."""
-        if self.before_reset is not None:
-            self.before_reset()
-        return self.env.reset(**kwargs)
+    """The evaluation env while it also trains. Its owner closes it."""
 
     def close(self) -> None:
         """Leaves the env open."""
 
 
-def build_interface(
-    env: gymnasium.Env,
-    limits: EnvSettings,
-    pipelines: PipelineSettings,
-    action: str,
-    *,
-    rescale: bool,
-    for_cnn: bool = False,
-) -> EnvInterface:
-    """The translation between `env` and the algorithm. `action` is the setting `policy.action`.
+def build_interface(settings: Settings, env: gymnasium.Env, *, rescale: bool, resuming: bool) -> EnvInterface:
+    """The translation between `env` and the algorithm.
 
     With `rescale`, a wide or off-centre box of actions is shown to the policy as [-1, 1].
     """
-    observations = env.observation_space
-    mask = observations.spaces.get(MASK) if isinstance(observations, spaces.Dict) else None
-    if action == "auto" and isinstance(mask, spaces.Sequence) and isinstance(env.action_space, spaces.Discrete):
-        action = "node"  # A mask with an entry for each node shows that the action is the choice of a node.
-    padding = padding_limits(env, limits.max_nodes, limits.max_edges)
-    return EnvInterface(
-        observations,
-        env.action_space,
-        action,
-        *padding,
-        env_pipeline=pipelines.env,
-        action_pipeline=pipelines.action,
-        env=env,
+    return interface_for(
+        env,
+        settings.env.max_nodes,
+        settings.env.max_edges,
+        action=settings.policy.action,
+        env_pipeline=settings.pipeline.env,
+        action_pipeline=settings.pipeline.action,
         rescale_wide_actions=rescale,
-        mask_actions=bool(limits.mask_actions),
-        for_cnn=for_cnn,
+        mask_actions=bool(settings.env.mask_actions) if resuming else settings.env.mask_actions,
+        for_cnn=POLICIES[settings.policy.name].reads_images,
     )
 
 
@@ -107,9 +84,16 @@ def wrap_for_training(
     index: int,
     stream: int = TRAINING,
     info_keys: Sequence[str] = (),
+    gamma: float | None = None,
 ) -> gymnasium.Env:
-    """Adds what training needs of each env: outcomes, flat or padded arrays, and a seed for every episode."""
-    return SeededEpisodes(AdaptedEnv(OutcomeRecorder(env, rule, info_keys), interface), seed, index, stream)
+    """Adds what training needs of each env: outcomes, flat or padded arrays, and a seed for every episode.
+
+    With `gamma`, an episode that ends away from its goal is charged for the steps that it has avoided.
+    """
+    env = OutcomeRecorder(env, rule, info_keys)
+    if gamma is not None:
+        env = charge_early_endings(env, gamma, rule.key)
+    return SeededEpisodes(AdaptedEnv(env, interface), seed, index, stream)
 
 
 def build_envs(
@@ -117,6 +101,7 @@ def build_envs(
 ) -> EpisodeTracker:
     """The training envs, in this process or in workers. If `first` is given, env 0 is that one."""
     variants = settings.env.per_env_kwargs or [{}]
+    gamma = None if BUFFERS[settings.buffer.name].hindsight else settings.algo.gamma  # Hindsight charges by itself.
 
     def build(index: int) -> gymnasium.Env:
         kwargs = variants[index % len(variants)]
@@ -125,8 +110,8 @@ def build_envs(
         elif settings.curriculum:
             env = StagedEnv(partial(stage_env, settings, kwargs))
         else:
-            env = take_shortcuts(build_env(settings.env, settings.seed, **kwargs))
-        return wrap_for_training(env, interface, rule, settings.seed, index, info_keys=settings.log.info_keys)
+            env = build_env(settings.env, settings.seed, **kwargs)
+        return wrap_for_training(env, interface, rule, settings.seed, index, TRAINING, settings.log.info_keys, gamma)
 
     vectorise = SharedMemoryVecEnv if settings.workers else RecordVecEnv
     return EpisodeTracker(vectorise([partial(build, index) for index in range(settings.n_envs)]))

@@ -1,45 +1,74 @@
-"""The first step of a run: finding whatever would stop it, before anything is written."""
+"""Finds whatever would stop a run, before anything is written.
+
+All that can be judged without moving the env is judged first. Only then is the env inspected and training tried.
+"""
 
 import contextlib
 import difflib
-import math
-import tempfile
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import gymnasium
-from gymnasium import spaces
 
-from graphher_cli.agent.saved_run import env_for
-from graphher_cli.agent.threads import torch_threads
+from graphher_cli.agent.agent import torch_threads
 from graphher_cli.buffers.demonstrations import Demonstrations
 from graphher_cli.config import constructors
-from graphher_cli.config.capabilities import POLICIES
+from graphher_cli.config.capabilities import BUFFERS
+from graphher_cli.config.choices import require_fitting
+from graphher_cli.config.draft import Draft, seen_through
 from graphher_cli.config.environment import build_env
 from graphher_cli.config.settings import Settings
+from graphher_cli.demos.fitting import steps_to_fit
 from graphher_cli.envs.adapter import AdaptedEnv
-from graphher_cli.envs.checks import ObservationCheck, require_bounded_actions
+from graphher_cli.envs.checks import require_bounded_actions
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule, read_number
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.loggers.wandb import check_options
-from graphher_cli.pipelines import Call, Pipeline
+from graphher_cli.pipelines import Call, Pipeline, build_pipeline
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.spaces.images import MIN_SIDE, conv_shape, is_grid
-from graphher_cli.spaces.keys import MASK, KeyClash
-from graphher_cli.training import memory
+from graphher_cli.scenes.scene import Scene
+from graphher_cli.spaces.keys import KeyClash
+from graphher_cli.training import dry_run, memory
 from graphher_cli.training.building import build_input_pipeline, build_interface, build_model
-from graphher_cli.training.callbacks import build_callbacks
-from graphher_cli.training.console import warn
+from graphher_cli.training.callbacks import check_callbacks
+from graphher_cli.training.console import say, warn
 from graphher_cli.training.curriculum import stage_env
-from graphher_cli.training.demonstrations import checked_demonstrations, give_demonstrations
-from graphher_cli.training.probe import Probe, probe_env, trial_envs
+from graphher_cli.training.demonstrations import (
+    check_demo_options,
+    checked_demonstrations,
+    give_demonstrations,
+    has_own_copy,
+)
+from graphher_cli.training.device import choose_device, require_device
+from graphher_cli.training.inspection import OpenEnv, Plan, Task, inspect_task, read_spaces, settle, success_rule
+from graphher_cli.training.probe import SHARING_TEST_STEPS, Probe, most_probe_steps, trial_envs
 from graphher_cli.training.refusals import refusing
-from graphher_cli.training.rehearsal import rehearse
+from graphher_cli.training.scene_search import SceneSearch, most_scene_steps
 
-TYPO_LIKENESS = 0.92  # A name this like a usual success key differs from it by about one letter.
+TYPO_SIMILARITY = 0.92  # A name this like a usual success key differs from it by about one letter.
+# It has every part that a search can find, so keys that adjust a scene's pieces can be checked before the search.
+ANY_SCENE = {
+    "columns": 6,
+    "tolerance": 1,
+    "effector": {"position": [0, 1], "actions": [0, 1]},
+    "object": {"yaw": 2},
+    "objects": {},
+    "mirrors": {"x": 0, "y": 0},
+}
+
+
+class Parts(NamedTuple):
+    """What the settings build on the env without a step in it. The model serves only the dry run."""
+
+    settings: Settings
+    interface: EnvInterface
+    input_pipeline: Pipeline
+    model: Any
+    initial_weights: dict[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -47,50 +76,110 @@ class CheckedRun:
     """What the checks found, which is all that building and training need."""
 
     settings: Settings
-    env: gymnasium.Env  # The unmodified env of the checks. It is closed, unless training has a use for it.
-    interface: EnvInterface
+    task: Task
     input_pipeline: Pipeline
-    probe: Probe
-    rule: SuccessRule
     buffer: memory.BufferSize
     updates: str  # How often the algorithm updates, in words.
     device: str
     initial_weights: dict[str, Any] | None
-    demonstrations: Demonstrations | None = None
+    demonstrations: Demonstrations | None
+
+    env = property(lambda self: self.task.env)
+    interface = property(lambda self: self.task.interface)
+    probe = property(lambda self: self.task.probe)
+    rule = property(lambda self: self.task.rule)
 
 
 @contextlib.contextmanager
-def check(settings: Settings, resuming: bool = False) -> Iterator[CheckedRun]:
+def check(run: Draft | Settings, resuming: bool = False) -> Iterator[CheckedRun]:
     """Raises `UsageError` for whatever would stop the run. `check`, `train` and sweeps all start here.
 
-    Within the block, torch has the run's number of threads. A run that is `resuming` is spared the checks that an
-    earlier release did not make, and whose fix it could not take.
+    `run` is a new run's draft, or a stored run's settings. Within the block, torch has the run's number of threads.
+    A run that is `resuming` is spared the checks whose fix would change its settings.
     """
-    _check_options(settings, resuming)
-    with torch_threads(settings.threads), contextlib.ExitStack() as open_env:
-        env = open_env.enter_context(contextlib.closing(build_env(settings.env, settings.seed)))
-        with refusing(lambda cause: f"This config cannot be built on this env ({cause})."), warnings.catch_warnings():
-            # SB3 would judge the batch size by the trial's single env.
-            warnings.filterwarnings("ignore", "You have specified a mini-batch size")
-            if not resuming:
-                warnings.simplefilter("error", KeyClash)
-            checked = _run_checks(settings, env, resuming)
-        # The env goes on to serve for evaluation, and to compute hindsight's rewards while the others are in workers.
-        if not (settings.eval.episodes or (settings.workers and checked.probe.contract is not None)):
-            open_env.close()
-        _check_variants(checked.settings, checked.interface)
-        _check_stages(checked.settings, checked.interface, checked.rule)
-        _check_evaluation_variants(checked.settings, checked.interface)
-        yield checked
+    with contextlib.closing(OpenEnv()) as open_env:
+        if isinstance(run, Draft):
+            plan = read_spaces(run, open_env)
+            planned, parts = accept(run, plan, open_env)
+            _announce(planned, open_env, most_scene_steps(plan.scene, run.chosen(plan.facts)))
+            settings, search = settle(run, plan, open_env)
+            if parts is None or settings != planned:
+                _check_arguments(run, plan, search.scene)
+                parts = _build(settings, open_env, resuming)
+        else:
+            parts, search = _build(run, open_env, resuming), SceneSearch()
+            _announce(run, open_env, 0)
+        with torch_threads(parts.settings.threads):
+            with _building(resuming):
+                checked = _try_training(parts, open_env, search, resuming)
+            if not _keeps_env(checked.settings):
+                open_env.close()
+            yield checked
+
+
+def accept(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Settings, Parts | None]:
+    """Judges a draft without a step in the env, and gives its settings as they stand before the inspection.
+
+    There are no parts if the config works only with the scene that is still to be found.
+    """
+    settings = draft.settings(plan.facts, plan.scene.declared)
+    try:
+        _check_arguments(draft, plan, plan.scene.declared)
+    except UsageError:
+        if not plan.scene.search:
+            raise
+        _check_arguments(draft, plan, Scene.checked(ANY_SCENE))
+        _check_options(settings, resuming=False)
+        return settings, None
+    return settings, _build(settings, open_env, resuming=False)
+
+
+def _announce(settings: Settings, open_env: OpenEnv, scene_steps: int) -> None:
+    env = open_env(settings.env, settings.seed)
+    steps = scene_steps + most_probe_steps(env, settings.eval.max_steps) + dry_run.MOST_STEPS + SHARING_TEST_STEPS
+    if settings.demos.source is not None and not has_own_copy(settings):
+        steps += steps_to_fit(settings.demos.source, env)
+    for_scene = f", {scene_steps:,} of them for the scene (scene=null takes none)" * bool(scene_steps)
+    say(f"The checks move the env: at most {steps:,} steps{for_scene}.")
+
+
+def _keeps_env(settings: Settings) -> bool:
+    """Whether the env goes on to serve for evaluation, or for hindsight's rewards while the others are in workers."""
+    return bool(settings.eval.episodes) or (settings.workers and BUFFERS[settings.buffer.name].hindsight)
+
+
+@contextlib.contextmanager
+def _building(resuming: bool) -> Iterator[None]:
+    with refusing(lambda cause: f"This config cannot be built on this env ({cause})."), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You have specified a mini-batch size")  # SB3 sees the trial's single env.
+        if not resuming:
+            warnings.simplefilter("error", KeyClash)
+        yield
+
+
+def _check_arguments(draft: Draft, plan: Plan, scene: Scene | None) -> None:
+    """Checks that the choices fit, and each component's arguments against its constructor."""
+    settings, facts = draft.settings(plan.facts, scene), seen_through(plan.facts, scene)
+    require_fitting(draft.choices(facts), facts._replace(has_layout=facts.has_layout or scene is not None))
+    with _building(resuming=False):
+        constructors.algorithm_constructor(settings.algo, settings.n_envs, None)
+        constructors.policy_recipe(settings.policy, settings.algo)
+        constructors.buffer_constructor(settings.buffer, None)
+        for place, spec in settings.pipeline:
+            build_pipeline(spec, place)
 
 
 def _check_options(settings: Settings, resuming: bool) -> None:
     """The checks that need no env."""
     if settings.logger.wandb is not None and not resuming:
         check_options(settings.logger.wandb)
-    if settings.callbacks:  # They are not called, since they may write files or send messages.
-        with tempfile.TemporaryDirectory() as folder:
-            build_callbacks(settings.callbacks, folder)
+    check_callbacks(settings)
+    check_demo_options(settings)
+    if settings.eval.video and not settings.eval.episodes:
+        raise UsageError("eval.video records evaluations, and eval.episodes=0 leaves none. Change one of them.")
+    if settings.eval.stop_at is not None and not settings.eval.episodes:
+        raise UsageError("eval.stop_at needs evaluation episodes. Raise eval.episodes, or set eval.stop_at=null.")
+    require_device(settings.device)
     more_envs = settings.workers or settings.eval.video or settings.env.per_env_kwargs or settings.eval.variants
     if settings.eval.in_training_env and (more_envs or settings.curriculum):
         raise UsageError(
@@ -99,43 +188,49 @@ def _check_options(settings: Settings, resuming: bool) -> None:
         )
 
 
-def _run_checks(settings: Settings, env: gymnasium.Env, resuming: bool) -> CheckedRun:
+def _build(settings: Settings, open_env: OpenEnv, resuming: bool) -> Parts:
+    _check_options(settings, resuming)
     source = None if resuming or settings.init_from is None else RunFolder(settings.init_from).load_model()
-    memory.require_room_for_observations(settings, env.observation_space)
-    rescale = _rescales_actions(settings, resuming, source)
-    for_cnn = POLICIES[settings.policy.name].reads_images
-    interface = build_interface(
-        env, settings.env, settings.pipeline, settings.policy.action, rescale=rescale, for_cnn=for_cnn
-    )
-    if not resuming:
-        require_bounded_actions(interface.action_space)
+    env = open_env(settings.env, settings.seed)
+    with torch_threads(settings.threads), _building(resuming):
+        memory.require_room_for_observations(settings, env.observation_space)
+        interface = build_interface(
+            settings, env, rescale=_rescales_actions(settings, resuming, source), resuming=resuming
+        )
+        if not resuming:
+            require_bounded_actions(interface.action_space)
+        _require_room_for_episode(settings, env.spec.max_episode_steps if env.spec else None)
+        space = interface.observation_space
+        memory.require_room_for_training(settings, space, memory.buffer_size(settings, memory.least_step_bytes(space)))
+        _check_other_envs(settings, interface, None if _keeps_env(settings) else open_env.close)
+        env = open_env(settings.env, settings.seed)
+        pipeline = build_input_pipeline(settings, interface, env)
+        model = build_model(settings, trial_envs(env, interface, success_rule(settings, env)), pipeline, "cpu")
+        if source is not None:
+            _require_fit(source["weights"], model.policy, str(settings.init_from))
+    return Parts(settings, interface, pipeline, model, source and source["weights"])
 
-    if env.has_wrapper_attr("obs_rms"):
-        warn("A wrapper normalises observations by statistics that are not saved. The normalise piece saves its own.")
-    watched = ObservationCheck(env, interface)
-    buffer = constructors.buffer_constructor(settings.buffer, settings.env.success_key)
-    probe, probed = probe_env(watched, interface, _success_rule(settings, env), buffer, settings.eval.max_steps)
-    if not resuming:
-        watched.require_resolution()
-    rule = _success_rule(settings, env, probe.info_keys)
+
+def _try_training(parts: Parts, open_env: OpenEnv, search: SceneSearch, resuming: bool) -> CheckedRun:
+    settings, interface, pipeline, model, weights = parts
+    task, probed = inspect_task(settings, open_env(settings.env, settings.seed), interface, search, resuming)
+    env, probe, rule = task.env, task.probe, task.rule
     size = memory.buffer_size(settings, probe.step_bytes)
-    _check_against_probe(settings, probe, rule, size.capacity)
+    _check_against_probe(settings, probe, rule)
     memory.require_room_for_training(settings, interface.observation_space, size)
+    demonstrations = checked_demonstrations(settings, model, env, interface, probe, probed, search.dataset)
+    updates, batch_size = dry_run.describe_updates(model, settings.n_envs), dry_run.batch_size(model, settings.n_envs)
 
-    pipeline = build_input_pipeline(settings, interface, env)
-    model = build_model(settings, trial_envs(env, interface, rule), pipeline, "cpu")
-    device = constructors.choose_device(settings.device, model.policy, settings.algo.batch_size)
-    updates = _describe_updates(model, settings.n_envs)
-    if source is not None:
-        _require_fit(source["weights"], model.policy, str(settings.init_from))
-    if not resuming:
-        _warn_of_unused_structure(settings, model.policy.input_space, interface, probe)
-    demonstrations = checked_demonstrations(settings, model, env, interface, rule, probe, probed)
-    give_demonstrations(model, demonstrations, settings.demos.model_copy(update={"pretrain_updates": 0}))
-    with refusing(lambda cause: f"A trial of this config's training on this env failed ({cause})."):
-        rehearse(model, constructors.policy_recipe(settings.policy, settings.algo), env, interface, rule, probed)
-    weights = None if source is None else source["weights"]
-    return CheckedRun(settings, env, interface, pipeline, probe, rule, size, updates, device, weights, demonstrations)
+    def try_out(model: Any) -> None:
+        give_demonstrations(model, demonstrations, settings.demos.model_copy(update={"pretrain_updates": 0}))
+        with refusing(lambda cause: f"A trial of this config's training on this env failed ({cause})."):
+            dry_run.train_once(model, constructors.policy_recipe(settings.policy, settings.algo), task, probed)
+
+    try_out(model)
+    device = choose_device(settings.device, lambda: dry_run.multiply_adds_per_sample(model) * batch_size)
+    if device != "cpu":
+        try_out(build_model(settings, trial_envs(env, interface, rule), pipeline, device))
+    return CheckedRun(settings, task, pipeline, size, updates, device, weights, demonstrations)
 
 
 def _rescales_actions(settings: Settings, resuming: bool, source: dict[str, Any] | None) -> bool:
@@ -143,23 +238,28 @@ def _rescales_actions(settings: Settings, resuming: bool, source: dict[str, Any]
     if not settings.on_policy:  # The off-policy algorithms rescale actions themselves.
         return False
     if resuming:
-        return "rescale_action" in RunFolder(str(settings.run_dir)).read_info().get("action_pipeline", ())
+        return "rescale_action" in RunFolder(str(settings.run_dir)).read_info()["action_pipeline"]
     return source is None or "rescale_action" in source["interface"]["action_pipeline"]
 
 
-def _success_rule(settings: Settings, env: gymnasium.Env, info_keys: Collection[str] = ()) -> SuccessRule:
-    key = settings.env.success_key or next((name for name in SUCCESS_KEYS if name in info_keys), None)
-    return SuccessRule(key, settings.env.success_threshold, env.spec.reward_threshold if env.spec else None)
+def _require_room_for_episode(settings: Settings, length: int | None) -> None:
+    size = settings.algo.buffer_size
+    if BUFFERS[settings.buffer.name].hindsight and size and length and size < length:
+        raise UsageError(f"An episode of {length} steps does not fit algo.buffer_size={size}. Raise that.")
 
 
-def _check_against_probe(settings: Settings, probe: Probe, rule: SuccessRule, capacity: int) -> None:
-    if probe.contract is not None and capacity < probe.longest:
-        raise UsageError(f"An episode of {probe.longest} steps does not fit algo.buffer_size={capacity}. Raise that.")
-    if settings.eval.stop_at is not None and (rule == SuccessRule() or not settings.eval.episodes):
+def _check_against_probe(settings: Settings, probe: Probe, rule: SuccessRule) -> None:
+    _require_room_for_episode(settings, probe.longest)
+    if settings.eval.stop_at is not None and not rule.has_signal:
         raise UsageError(
-            "eval.stop_at needs evaluation episodes and a success signal (env.success_key or "
-            "env.success_threshold). Provide those, or set eval.stop_at=null."
+            "eval.stop_at needs a success signal. Set env.success_key or env.success_threshold, or eval.stop_at=null."
         )
+    for index, stage in enumerate(settings.curriculum):
+        if stage.steps is None and stage.success_rate is not None and not rule.has_signal:
+            raise UsageError(
+                f"curriculum.{index}: The env has shown no success signal. Set env.success_key, or give the stage "
+                "steps."
+            )
     for key in settings.log.info_keys:
         read_number(probe.last_info, key)  # It refuses what is no number.
         if probe.episodes and key not in probe.last_info:
@@ -168,75 +268,43 @@ def _check_against_probe(settings: Settings, probe: Probe, rule: SuccessRule, ca
     if rule.key is not None and rule.key not in probe.info_keys:
         unseen = f"env.success_key '{rule.key}' was never in the env's info during the check"
         others = f" {suggest(rule.key, probe.info_keys)}" if probe.info_keys else ""
-        if difflib.get_close_matches(rule.key, probe.info_keys & set(SUCCESS_KEYS), cutoff=TYPO_LIKENESS):
+        if difflib.get_close_matches(rule.key, probe.info_keys & set(SUCCESS_KEYS), cutoff=TYPO_SIMILARITY):
             raise UsageError(f"{unseen}.{others}")
         # Some envs give the key only when they succeed.
         warn(f"{unseen}, so episodes fail until it appears.{others}")
 
 
-def _warn_of_unused_structure(settings: Settings, inputs: spaces.Dict, interface: EnvInterface, probe: Probe) -> None:
-    """Names a picture that the policy flattens, and a mask in the info that it does not obey."""
-    if not POLICIES[settings.policy.name].reads_images:
-        for key, leaf in inputs.items():
-            if is_grid(leaf) and min(conv_shape(leaf)[1:]) >= MIN_SIDE:
-                warn(f"policy={settings.policy.name} flattens '{key}'. If that is a picture, policy=cnn suits it.")
-    could_mask = interface.action == "graph" and isinstance(interface.action_space, spaces.Discrete)
-    if could_mask and MASK in probe.info_keys and settings.env.mask_actions is None:
-        warn(f"info['{MASK}'] is not obeyed. Set env.mask_actions=true to obey it, or false to silence this.")
+def _check_other_envs(settings: Settings, interface: EnvInterface, make_way: Callable[[], None] | None) -> None:
+    """Builds and resets, one at a time, the envs of `env.per_env_kwargs`, the curriculum and `eval.variants`.
 
-
-def _check_variants(settings: Settings, interface: EnvInterface) -> None:
-    """Builds and resets, one at a time, each kind of training env that `env.per_env_kwargs` asks for."""
-    for kwargs in filter(None, settings.env.per_env_kwargs[: settings.n_envs]):
-        with (
-            contextlib.closing(build_env(settings.env, settings.seed, **kwargs)) as env,
-            refusing(lambda cause: f"An env with env.per_env_kwargs does not fit the one without ({cause})."),
-        ):
-            AdaptedEnv(env, interface).reset(seed=0)
-
-
-def _check_stages(settings: Settings, interface: EnvInterface, rule: SuccessRule) -> None:
-    """Builds and resets, one at a time, the env of each stage of the curriculum."""
+    `make_way` closes the first env before that, for a run that will never have two open.
+    """
+    others: dict[str, Callable[[], gymnasium.Env]] = {}
+    for index, kwargs in enumerate(settings.env.per_env_kwargs[: settings.n_envs]):
+        if kwargs:
+            others[f"env.per_env_kwargs.{index}"] = partial(build_env, settings.env, settings.seed, **kwargs)
     for index, stage in enumerate(settings.curriculum):
-        try:
-            if stage.steps is None and stage.success_rate is None and index < len(settings.curriculum) - 1:
-                raise UsageError("It never ends, so the next stage is never reached. Give it steps or a success_rate.")
-            if stage.steps is None and stage.success_rate is not None and rule == SuccessRule():
-                raise UsageError("The env has shown no success signal. Set env.success_key, or give the stage steps.")
-            with (
-                contextlib.closing(stage_env(settings, {}, index)) as env,
-                refusing(lambda cause: f"Its env does not fit the task's ({cause})."),
-            ):
-                interface.require_fit(env, "change its kwargs")
-                AdaptedEnv(env, interface).reset(seed=0)
-        except UsageError as error:
-            raise UsageError(f"curriculum.{index}: {error}") from error
-
-
-def _check_evaluation_variants(settings: Settings, interface: EnvInterface) -> None:
-    """Builds and resets, one at a time, each env of `eval.variants`."""
+        if stage.steps is None and stage.success_rate is None and index < len(settings.curriculum) - 1:
+            raise UsageError(
+                f"curriculum.{index}: It never ends, so the next stage is never reached. Give it steps or a "
+                "success_rate."
+            )
+        others[f"curriculum.{index}"] = partial(stage_env, settings, {}, index)
     for name, kwargs in settings.eval.variants.items():
+        others[f"eval.variants.{name}"] = partial(build_env, settings.env, settings.seed, **kwargs)
+    if others and make_way:
+        make_way()
+    for key, build in others.items():
         try:
-            with (
-                contextlib.closing(env_for(interface, settings, kwargs, "change its kwargs")) as env,
-                refusing(lambda cause: f"The env failed at its reset ({cause})."),
-            ):
-                interface.observe([env.reset(seed=0)[0]], Call())
+            with contextlib.closing(build()) as env, refusing(lambda cause: f"Its env does not fit ({cause})."):
+                if not key.startswith("env."):  # Those need only give arrays of the right shapes.
+                    interface.require_fit(env, "change its kwargs")
+                if key.startswith("eval."):  # Evaluation pads nothing, so its graphs may be of any size.
+                    interface.observe([env.reset(seed=0)[0]], Call())
+                else:
+                    AdaptedEnv(env, interface).reset(seed=0)
         except UsageError as error:
-            raise UsageError(f"eval.variants.{name}: {error}") from error
-
-
-def _describe_updates(model: Any, n_envs: int) -> str:
-    if hasattr(model, "rollout_buffer"):
-        rollout = model.n_steps * n_envs
-        batch = min(getattr(model, "batch_size", rollout), rollout)
-        count = getattr(model, "n_epochs", 1) * math.ceil(rollout / batch)
-        return f"{count / rollout:.3g} per step, in batches of {batch:,}"
-    frequency, unit = model.train_freq
-    rate = "1 per step"
-    if model.gradient_steps >= 0:
-        rate = f"{model.gradient_steps / frequency:.3g} per {unit.value}"
-    return f"{rate}, in batches of {model.batch_size:,}, after step {model.learning_starts:,}"
+            raise UsageError(f"{key}: {error}") from error
 
 
 def _require_fit(weights: dict[str, Any], policy: Any, run: str) -> None:

@@ -1,14 +1,24 @@
 """Whether the run that a folder holds may go on with given settings."""
 
+import os
 import shlex
 from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Any
 
+from graphher_cli.config.capabilities import AUTO
+from graphher_cli.config.choices import SpaceFacts
+from graphher_cli.config.draft import Draft
+from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.scenes.scene import Scene
 
-MAY_DIFFER = ("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint", "pass_mark")
+MAY_DIFFER = (
+    *("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint", "pass_mark"),
+    "eval.workers",
+)
 
 
 def differences(stored: Any, given: Any, key: str = "") -> Iterator[str]:
@@ -36,18 +46,56 @@ def require_unchanged(folder: RunFolder, stored: Settings, settings: Settings) -
         )
 
 
-def require_continuable(folder: RunFolder, settings: Settings) -> Settings | None:
-    """The settings of the run in `folder`, or None if it is free. Raises `UsageError` if `settings` cannot go there."""
-    if not folder.is_run():
-        if not folder.is_free():
-            raise UsageError(f"run_dir '{folder.path}' holds other files and is no run. Choose an empty or new folder.")
-        return None
-    stored = Settings.checked(folder.read_config())
+def require_free(folder: RunFolder) -> None:
+    """Refuses a folder in which no new run may start."""
+    if folder.is_run() or not folder.is_free():
+        raise UsageError(f"run_dir '{folder.path}' holds other files and is no run. Choose an empty or new folder.")
+    nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UsageError(f"Cannot write to '{folder.path}': '{nearest}' is no writable folder. Choose another run_dir.")
+
+
+def require_continuable(folder: RunFolder, stored: Settings, settings: Settings) -> None:
+    """Raises `UsageError` if the run in `folder`, whose settings are `stored`, cannot go on with `settings`."""
     require_unchanged(folder, stored, settings)
     steps = folder.read_info()["steps"]
     if settings.total_steps != stored.total_steps and settings.total_steps <= steps:
         raise UsageError(f"The run has already done {steps:,} steps. Set total_steps above that.")
-    return stored
+
+
+def settings_for(stored: Settings, draft: Draft, facts: SpaceFacts, declared: Scene | None) -> Settings:
+    """What a draft asks of a stored run. The run keeps what its inspection found, so that no step is needed."""
+    scene = declared
+    if draft.chosen(facts).get("scene") == AUTO:
+        scene = Scene.checked(stored.scene) if stored.scene else None
+    return draft.settings(facts, scene, masked=bool(stored.env.mask_actions))
+
+
+def kept_across_upgrade(folder: RunFolder, stored: Settings, asked: Settings, request: Request) -> Settings:
+    """`asked`, unless another version of graphher started the run with this same command, as for a requeued job.
+
+    The presets may have changed since, so the run then keeps its own settings, and takes only `MAY_DIFFER`.
+    """
+    info = folder.read_info()
+    if request.config_dir is not None or info.get("versions", {}).get("graphher") == version("graphher"):
+        return asked
+    try:
+        first = Request.parse(info.get("command", [])[2:])
+    except UsageError:  # The folder of its config files has gone.
+        return asked
+    if first.config_dir is not None or _lasting(first.overrides) != _lasting(request.overrides):
+        return asked
+    config, changes = stored.as_config(), asked.as_config()
+    for key in MAY_DIFFER:
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = (changes[section] if section else changes)[name]
+    return Settings.checked(config)
+
+
+def _lasting(overrides: list[str]) -> set[str]:
+    """The overrides that a continued run must keep."""
+    free = tuple(f"{key}{end}" for key in MAY_DIFFER for end in "=.")
+    return {override.lstrip("+") for override in overrides if not override.lstrip("+").startswith(free)}
 
 
 def is_done(folder: RunFolder, stored: Settings, settings: Settings) -> bool:

@@ -14,7 +14,6 @@ from graphher_cli.demos.dataset import Dataset
 from graphher_cli.demos.fitting import fit_dataset
 from graphher_cli.demos.loading import echo_columns, load_demonstrations, reward_check
 from graphher_cli.envs.interface import EnvInterface
-from graphher_cli.envs.outcomes import SuccessRule
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.probe import Probe
@@ -23,12 +22,34 @@ from graphher_cli.training.refusals import refusing
 DEFAULT_CLONING = 1000.0
 
 
+def check_demo_options(settings: Settings) -> None:
+    """Refuses `demos` keys that do not suit the algorithm or each other."""
+    demos = settings.demos
+    if demos.source is None:
+        return
+    if settings.on_policy:
+        raise UsageError(
+            f"algo={settings.algo.name} learns only from its own steps. With demos.source, use buffer=replay or her."
+        )
+    if demos.cloning and not _has_actor(settings):
+        raise UsageError(f"demos.cloning needs an actor, and algo={settings.algo.name} has none. Leave it out.")
+    if not (demos.share or demos.pretrain_updates):
+        raise UsageError(
+            "With demos.share and demos.pretrain_updates both 0, nothing learns from demos.source. Raise one."
+        )
+
+
+def has_own_copy(settings: Settings) -> bool:
+    """Whether the run's folder holds its demonstrations already, so that their dataset is not read again."""
+    folder = None if settings.run_dir is None else RunFolder(settings.run_dir)
+    return folder is not None and folder.is_run() and bool(folder.read_info().get("demo_steps"))
+
+
 def checked_demonstrations(
     settings: Settings,
     model: Any,
     env: gymnasium.Env,
     interface: EnvInterface,
-    rule: SuccessRule,
     probe: Probe,
     probed: EpisodeReplayBuffer,
     dataset: Dataset | None = None,
@@ -40,21 +61,10 @@ def checked_demonstrations(
     demos = settings.demos
     if demos.source is None:
         return None
-    if settings.on_policy:
-        raise UsageError(
-            f"algo={settings.algo.name} learns only from its own steps. With demos.source, use buffer=replay or her."
-        )
-    if demos.cloning and not _has_actor(settings):
-        raise UsageError(f"demos.cloning needs an actor, and algo={settings.algo.name} has none. Leave it out.")
-    if not (demos.share or demos.pretrain_updates):
-        raise UsageError(
-            "With demos.share and demos.pretrain_updates both 0, nothing learns from demos.source. Raise one."
-        )
-    folder = None if settings.run_dir is None else RunFolder(settings.run_dir)
-    if folder is not None and folder.is_run() and folder.read_info().get("demo_steps"):
-        return Demonstrations.from_state(folder.load_demonstrations(), model.replay_buffer)
+    if has_own_copy(settings):
+        return Demonstrations.from_state(RunFolder(str(settings.run_dir)).load_demonstrations(), model.replay_buffer)
     with refusing(lambda cause: f"demos.source '{demos.source}' could not be loaded ({cause})."):
-        dataset = dataset or fit_dataset(demos.source, env, interface, getattr(demos, "clip_actions", False))
+        dataset = dataset or fit_dataset(demos.source, env, interface, demos.clip_actions)
         exact = not settings.buffer.options().get("keep_extra_reward")
         check_rewards = reward_check(dataset, interface, env) if exact else None
         loaded = load_demonstrations(dataset, interface, model.replay_buffer, probe.contract, check_rewards)

@@ -16,19 +16,18 @@ from graphher_cli.agent.agent import Agent, saved_model
 from graphher_cli.agent.workers import EnvWorker, started_workers
 from graphher_cli.config.constructors import policy_recipe
 from graphher_cli.config.environment import build_env
+from graphher_cli.envs.masks import random_action
 from graphher_cli.envs.outcomes import Outcome
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.episode_log import EpisodeLog
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.spaces.graphs import has_action_mask
 from graphher_cli.training.checks import CheckedRun
 from graphher_cli.training.console import say, warn
-from graphher_cli.training.probe import _random_action, trial_envs
+from graphher_cli.training.probe import SHARING_TEST_STEPS, first_env, trial_envs
 from graphher_cli.training.snapshot import require_finite, rng_kept
 from graphher_cli.video import camera
 
-SHARING_TEST_STEPS = 8  # in the evaluation env: the same steps, played twice
 SCORES = ("success_rate", "success_any_step", "return", "length")
 
 Result = dict[str, Any]
@@ -101,7 +100,7 @@ class Evaluator:
             np.random.seed(step)
             if not step:
                 observation = envs.reset()
-            action = _random_action(envs.action_space, observation, has_action_mask(envs.observation_space))
+            action = random_action(envs.action_space, envs.observation_space, first_env(observation))
             observation = envs.step(np.array([action]))[0]
             yield observation
 

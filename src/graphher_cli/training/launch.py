@@ -3,54 +3,84 @@
 import contextlib
 import time
 from pathlib import Path
+from typing import Any
 
 from graphher_cli.agent import evaluation
+from graphher_cli.config.draft import Draft
+from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.runs.diagnosis import diagnose
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training import console
 from graphher_cli.training.building import LentEnv, build_envs, build_model
 from graphher_cli.training.checks import CheckedRun, check
-from graphher_cli.training.continuing import is_done, require_continuable, require_unchanged
+from graphher_cli.training.continuing import (
+    is_done,
+    kept_across_upgrade,
+    require_continuable,
+    require_free,
+    require_unchanged,
+    settings_for,
+)
 from graphher_cli.training.demonstrations import give_demonstrations, keep_demonstrations
+from graphher_cli.training.inspection import OpenEnv, read_spaces
 from graphher_cli.training.signals import RunSignals
 from graphher_cli.training.status import ending_recorded, new_info
 from graphher_cli.training.summary import summary
 from graphher_cli.training.trainer import Trainer
 
 
-def launch(settings: Settings, command: list[str]) -> RunFolder:
+def launch(run: Draft | Settings, command: list[str]) -> RunFolder:
     """Checks, builds and trains a run to its end. `command` is recorded in run.json.
 
     Raises `UsageError` before anything is written, and `RunFailed` or `RunInterrupted` after that.
     """
-    folder = None if settings.run_dir is None else RunFolder(settings.run_dir)
-    resuming = folder is not None and require_continuable(folder, settings) is not None and bool(folder.checkpoints())
-    with check(settings, resuming) as checked:
+    folder = None if run.run_dir is None else RunFolder(run.run_dir)
+    if folder is not None and folder.is_run():
+        with folder.locked():
+            _continue(run, folder, command)
+        return folder
+    if folder is not None:
+        require_free(folder)
+    with check(run) as checked:
+        settings = checked.settings
         name = f"{time.strftime('%Y%m%d-%H%M%S')}_{settings.buffer.name}_{settings.algo.name}_seed{settings.seed}"
         folder = folder or RunFolder.create(Path("runs", settings.env.name), name)
         with folder.locked():
-            # Another process may have written to the folder before the lock was taken, so it is checked again.
-            stored = require_continuable(folder, checked.settings)
-            if stored is not None and is_done(folder, stored, checked.settings):
-                console.say("This run has finished. To extend it, give a larger total_steps.")
-            else:
-                _train(checked, folder, command)
-                for finding in diagnose(folder):
-                    console.say(f"hint: {finding}")
+            require_free(folder)  # Another process may have written to it during the checks.
+            _train(checked, folder, command, [])
     return folder
 
 
-def _train(checked: CheckedRun, folder: RunFolder, command: list[str]) -> None:
-    settings = checked.settings
-    state = folder.load_checkpoint(console.warn)
-    if state and "config" in state:  # Someone may have edited config.yaml since the checkpoint.
-        require_unchanged(folder, Settings.checked(state["config"]), settings)
+def _continue(run: Draft | Settings, folder: RunFolder, command: list[str]) -> None:
+    """Goes on with the run in `folder`. The env does not move unless there is something left to do."""
+    stored = Settings.checked(folder.read_config())
+    if isinstance(run, Draft):
+        with contextlib.closing(OpenEnv()) as open_env:
+            plan = read_spaces(run, open_env)
+        asked = settings_for(stored, run, plan.facts, plan.scene.declared)
+        run = kept_across_upgrade(folder, stored, asked, Request(run.overrides, run.composer.config_dir))
+    settings = run.model_copy(update={"run_dir": str(folder.path)})
+    require_continuable(folder, stored, settings)
+    if is_done(folder, stored, settings):
+        console.say("This run has finished. To extend it, give a larger total_steps.")
+        return
+    checkpoints = [checkpoint] if (checkpoint := folder.load_checkpoint(console.warn)) else []
+    if checkpoint:  # Someone may have edited config.yaml since.
+        require_unchanged(folder, Settings.checked(checkpoint["config"]), settings)
+    del checkpoint
+    with check(settings, resuming=bool(checkpoints)) as checked:
+        _train(checked, folder, command, checkpoints)
+
+
+def _train(checked: CheckedRun, folder: RunFolder, command: list[str], checkpoints: list[dict[str, Any]]) -> None:
+    """Trains from the checkpoint in `checkpoints`, if any. It is taken out, so that its arrays can be freed."""
+    settings, state = checked.settings, checkpoints.pop() if checkpoints else None
     console.say(summary(checked, folder=folder.path))
     info = (
         folder.read_info() | {"status": "running", "error": None}
         if folder.is_run()
-        else new_info(command, checked.settings.scene_search.steps)
+        else new_info(command, checked.task.scene_search.steps)
     )
     info["action_pipeline"] = checked.interface.action_pipeline.names
     # The final status is written before anything is closed, since a logger can take long to close.
@@ -67,9 +97,9 @@ def _train(checked: CheckedRun, folder: RunFolder, command: list[str]) -> None:
             model.policy.load_state_dict(checked.initial_weights)
         trainer = opened.enter_context(contextlib.closing(Trainer(checked, model, folder, info, state)))
         del state  # The run would otherwise hold on to the checkpoint's arrays.
-        if lent is not None:
-            lent.before_reset = trainer.evaluate_between_episodes
         trainer.run(signals)
+    for finding in diagnose(folder):
+        console.say(f"hint: {finding}")
 
 
 def result_line(folder: RunFolder) -> str:

@@ -3,14 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
-import psutil
 from gymnasium import spaces
 
 from graphher_cli.config.capabilities import POLICIES
+from graphher_cli.config.constructors import policy_recipe
 from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
+from graphher_cli.resources import memory_limit
 from graphher_cli.spaces.codec import ObservationCodec
 from graphher_cli.spaces.graphs import Rows, has_graph
+from graphher_cli.spaces.images import is_image
 
 FLOAT_BYTES = 4
 COPIES_PER_ENV = 3  # The vector env's row, the last observation and the next one.
@@ -34,11 +36,10 @@ class BufferSize(NamedTuple):
     size: int
 
 
-def memory_limit() -> int:
-    """The machine's memory, or the process's limit (`ulimit -v`) if that is lower."""
-    limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else -1
-    total: int = psutil.virtual_memory().total
-    return min(total, limit) if limit > 0 else total
+def least_step_bytes(space: spaces.Dict) -> int:
+    """What a stored step takes before any is seen: a graph may be empty, and a picture may repeat."""
+    vectors = (leaf for leaf in space.values() if not isinstance(leaf, Rows) and not is_image(leaf))
+    return sum(min(_bytes(leaf), _values(leaf) * FLOAT_BYTES) for leaf in vectors)
 
 
 def buffer_size(settings: Settings, step_bytes: float) -> BufferSize:
@@ -62,7 +63,8 @@ def require_room_for_observations(settings: Settings, env_space: spaces.Space) -
 
 def require_room_for_training(settings: Settings, space: spaces.Dict, buffer: BufferSize) -> None:
     """Judges the buffer, a batch and the first layers together. `space` is the observation after the env pipeline."""
-    net_arch = settings.policy.net_arch or [settings.policy.width or 0]
+    policy = policy_recipe(settings.policy, settings.algo)["options"]
+    net_arch = policy.get("net_arch") or [policy.get("width", 0)]
     widths = max(net_arch.values(), key=sum) if isinstance(net_arch, dict) else net_arch
     # A graph's real rows are stored as floats already. Flat observations become floats on their way into a batch.
     features = buffer.size / buffer.steps / FLOAT_BYTES if has_graph(space) else sum(map(_values, space.values()))
@@ -97,5 +99,5 @@ def _require_room(*needs: Need) -> None:
         largest = max(needs)
         raise UsageError(
             f"{largest.what} would take {largest.size / 1e9:,.1f} GB. The run needs at least {total / 1e9:,.1f} GB, "
-            f"and this machine has {limit / 1e9:,.1f} GB for it. Lower {largest.keys}."
+            f"and this job has {limit / 1e9:,.1f} GB for it. Lower {largest.keys}."
         )

@@ -1,5 +1,9 @@
 """A few real episodes with random actions, to check an env before anything is trained on it."""
 
+import contextlib
+import re
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,22 +14,24 @@ from stable_baselines3.common.vec_env import VecEnv
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
 from graphher_cli.config.constructors import Constructor
 from graphher_cli.envs.interface import EnvInterface
+from graphher_cli.envs.masks import random_action
 from graphher_cli.envs.outcomes import SuccessRule
 from graphher_cli.envs.seeding import PROBING
 from graphher_cli.envs.vector import RecordVecEnv
 from graphher_cli.envs.vector.tracker import EpisodeTracker
-from graphher_cli.errors import UsageError
+from graphher_cli.errors import UsageError, brief
 from graphher_cli.goals.contract import GoalContract
 from graphher_cli.spaces.codec import Arrays
-from graphher_cli.spaces.graphs import NodeChoice, has_action_mask
-from graphher_cli.spaces.keys import COUNTS, MASK
 from graphher_cli.training.building import wrap_for_training
 from graphher_cli.training.refusals import refusing
 
 ENOUGH_STEPS = 100
 ENOUGH_EPISODES = 2
 MAX_STEPS_WITH_LIMIT = 1000  # An env with a time limit need not be run to that limit.
-GYM_API = "reset must give (observation, info), and step (observation, finite reward, terminated, truncated, info)."
+REPEATED_STEPS = 3  # The first step is played again, to see whether the env and its wrappers follow the seed.
+SHARING_TEST_STEPS = 8  # The evaluator plays these, to see whether its env is apart from the training envs.
+GYM_API = "reset must take seed and options and give (observation, info), and step must give five values."
+WRONG_API = re.compile(r"cannot unpack|values to unpack|unexpected keyword argument '(seed|options)'")
 
 
 class Step(NamedTuple):
@@ -57,22 +63,38 @@ def trial_envs(env: gymnasium.Env, interface: EnvInterface, rule: SuccessRule) -
     return EpisodeTracker(RecordVecEnv([lambda: wrap_for_training(env, interface, rule, 0, 0, PROBING)]))
 
 
-class Repetition:
-    """Plays the probe's first step again. The env is reset at once, and takes the step in `matches`."""
-
-    def __init__(self, env: gymnasium.Env, interface: EnvInterface, step: Step) -> None:
-        self._step = step
-        self._envs = trial_envs(env, interface, SuccessRule(threshold=0))  # This rule reads no key of the info.
-        self._start = self._envs.reset()
-
-    def matches(self) -> bool:
-        """Whether the env gave the same observations before and after the action."""
-        step = self._step
-        return _close(self._start, step.observation) and _close(self._envs.step(step.action)[0], step.following)
+def repeats(env: gymnasium.Env, interface: EnvInterface, step: Step) -> bool:
+    """Whether the probe's first seed and action give the same observations again."""
+    envs = trial_envs(env, interface, SuccessRule(threshold=0))  # This rule reads no key of the info.
+    return _close(envs.reset(), step.observation) and _close(envs.step(step.action)[0], step.following)
 
 
 def _close(first: Any, second: Arrays) -> bool:
     return all(np.allclose(first[key], values, rtol=1e-6, atol=1e-6) for key, values in second.items())
+
+
+def most_probe_steps(env: gymnasium.Env, max_steps: int) -> int:
+    """The most env steps that `probe_env` takes. It stops at the first episode's end after `ENOUGH_STEPS`."""
+    if time_limit := env.spec and env.spec.max_episode_steps:
+        max_steps = min(max_steps, MAX_STEPS_WITH_LIMIT, ENOUGH_STEPS - 1 + time_limit)
+    return max_steps + REPEATED_STEPS
+
+
+@contextlib.contextmanager
+def env_errors_explained(when: Callable[[], str]) -> Iterator[None]:
+    """Refuses an env that raises. Gymnasium's API is named only for an error that arises where the env is called."""
+    with refusing(lambda cause: f"The env failed {when()} ({cause})."):
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            caller = frame.f_globals.get("__name__", "").partition(".")[0]
+            if caller not in ("gymnasium", "graphher_cli") or not WRONG_API.search(str(error)):
+                raise
+            raise UsageError(
+                f"The env does not follow Gymnasium's API ({brief(error)}): {GYM_API} "
+                "Set GRAPHHER_TRACEBACK=1 to see where."
+            ) from error
 
 
 def probe_env(
@@ -88,11 +110,9 @@ def probe_env(
     buffer = buffer_class(2 * max_steps, envs.observation_space, envs.action_space, device="cpu", **arguments)
     probe = Probe(contract=getattr(buffer, "contract", None))
     time_limit = env.spec.max_episode_steps if env.spec else None
-    with refusing(
-        lambda cause: f"The env failed at step {probe.steps} of a trial with random actions ({cause}). {GYM_API}"
-    ):
-        _play(envs, buffer, probe, min(max_steps, MAX_STEPS_WITH_LIMIT) if time_limit else max_steps)
-        probe.repeatable = Repetition(env, interface, probe.first_step).matches()
+    with env_errors_explained(lambda: f"at step {probe.steps} of a trial with random actions"):
+        _play(envs, buffer, probe, most_probe_steps(env, max_steps) - REPEATED_STEPS)
+        probe.repeatable = repeats(env, interface, probe.first_step)
     probe.longest = time_limit or probe.longest
     probe.step_bytes = buffer.store.table.used_bytes / len(buffer.store)
     if probe.contract is not None and not probe.longest:
@@ -100,11 +120,8 @@ def probe_env(
             f"No episode ended in {probe.steps} steps, and hindsight works on whole episodes. "
             "Set env.max_episode_steps."
         )
-    if probe.contract is not None and not probe.contract.facts.reward_follows_goal:
-        raise UsageError(
-            "compute_reward gives the same reward whether or not the goal is reached, so hindsight has "
-            "nothing to learn from. Compute it from its two goal arguments, not from the env's state or info."
-        )
+    if isinstance(buffer, HindsightReplayBuffer):
+        buffer.check_env(env)
     return probe, buffer
 
 
@@ -114,7 +131,7 @@ def _play(envs: VecEnv, buffer: EpisodeReplayBuffer, probe: Probe, max_steps: in
     observation: Any = envs.reset()
     episode_start = 0
     while probe.steps < max_steps:
-        action = np.array([_random_action(envs.action_space, observation, has_action_mask(envs.observation_space))])
+        action = np.array([random_action(envs.action_space, envs.observation_space, first_env(observation))])
         following, reward, done, infos = envs.step(action)
         if not probe.steps:
             probe.first_step = Step(observation, action, following)  # type: ignore[arg-type]
@@ -122,7 +139,7 @@ def _play(envs: VecEnv, buffer: EpisodeReplayBuffer, probe: Probe, max_steps: in
         probe.rewards.append(reward.item())
         # At an episode's end, `following` already belongs to the next episode.
         last = {key: np.array([value]) for key, value in infos[0].pop("terminal_observation", {}).items()}
-        probe.info_keys |= set(infos[0]) - {"TimeLimit.truncated"}
+        probe.info_keys |= set(infos[0]) - {"TimeLimit.truncated", "episode"}  # The vector env adds these.
         buffer.add(observation, last or following, action, reward, done, infos)
         observation = following
         if done:
@@ -135,9 +152,6 @@ def _play(envs: VecEnv, buffer: EpisodeReplayBuffer, probe: Probe, max_steps: in
     buffer.truncate_last_trajectory()
 
 
-def _random_action(space: Any, observation: dict[str, np.ndarray], masked: bool) -> Any:
-    """An action for a batch of one observation. It obeys the mask, and a node is chosen only if it is real."""
-    if not (isinstance(space, NodeChoice) or masked):
-        return space.sample()
-    allowed = observation[MASK][0] if MASK in observation else np.arange(space.n) < observation[COUNTS][0, 0]
-    return space.sample(mask=(allowed != 0).astype(np.int8))
+def first_env(observation: Any) -> Arrays:
+    """The first env's part of a vector env's observation."""
+    return {key: values[0] for key, values in observation.items()}

@@ -10,10 +10,7 @@ from graphher_cli.training.checks import CheckedRun
 from graphher_cli.training.curriculum import describe_stage
 from graphher_cli.training.demonstrations import describe_demonstrations
 
-IGNORES_SEED = (
-    "the env ignores its seed, so each eval gives another score and resuming closes an episode early; "
-    "if it is one real robot, set eval.in_training_env=true"
-)
+IGNORES_SEED = "the env ignores its seed, so each eval gives another score and resuming closes an episode early"
 
 
 def _shape(leaf: spaces.Space) -> str:
@@ -41,22 +38,15 @@ def summary(checked: CheckedRun, /, **more: object) -> str:
     if contract is None:
         lines["reward"] = f"{min(checked.probe.rewards):.3g} to {max(checked.probe.rewards):.3g} under random actions"
     else:
-        facts = contract.facts
-        lines["reward"] = (
-            f"{facts.reward_range[0] + 0:.3g} to {facts.reward_range[1] + 0:.3g}; compute_reward "
-            f"{'is batched' if facts.reward_batched else 'is called step by step'} and needs "
-            f"{'info: ' + ', '.join(facts.info_keys) if facts.info_keys else 'no info'}"
-        )
-        unseen = not (facts.went_on_at_goal or facts.ended_at_goal)
-        lines["ends at goal"] = "yes" if contract.ends_on_success else "not seen yet" if unseen else "no"
+        lines |= contract.describe()
     if not checked.probe.repeatable:
         lines["seeding"] = IGNORES_SEED
     buffer = checked.buffer
     when = "when full" if buffer.steps == buffer.capacity else f"for the run's {buffer.steps:,} steps"
     if settings.scene:
         lines |= describe(Scene.checked(settings.scene), settings.as_config())
-    elif settings.scene_search.note:
-        lines["scene"] = settings.scene_search.note
+    elif checked.task.scene_search.note:
+        lines["scene"] = checked.task.scene_search.note
     algorithm = f"{settings.algo.name.upper()}, policy={settings.policy.name}"
     lines |= {
         "algorithm": f"{algorithm}, on {checked.device}, seed {settings.seed}",

@@ -1,16 +1,17 @@
 """What `auto` picks, and the tuning files."""
 
 import itertools
+from contextlib import closing
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
 from gymnasium.spaces import Box
 
-from graphher_cli.composing.composer import Composer
-from graphher_cli.composing.request import Request
 from graphher_cli.config import constructors
-from graphher_cli.config.groups import descriptions
+from graphher_cli.config.capabilities import descriptions
+from graphher_cli.config.request import Request
+from graphher_cli.training.inspection import OpenEnv, read_spaces
 
 TUNED = Path(str(files("graphher_cli.conf") / "tuned"))
 OPTIONS = {group: set(descriptions(group)) - {"auto"} for group in ("env", "buffer", "algo", "policy")}
@@ -19,7 +20,11 @@ FLAT, SPRINGS = "env.id=toy_run_envs:Scripted-v0", "env.id=toy_run_envs:Springs-
 
 
 def settings(arguments):
-    return Composer().settings(Request.parse(arguments).overrides)
+    """The settings as they stand before any step in the env."""
+    draft = Request.parse(arguments).draft()
+    with closing(OpenEnv()) as open_env:
+        plan = read_spaces(draft, open_env)
+    return draft.settings(plan.facts, plan.scene.declared)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +91,7 @@ def test_a_tuning_file_has_a_name_that_applies_it(name):
         f"{POINT} algo=sac buffer.n_sampled_goal=8",
         SPRINGS,
         "env=bit_flip",
-        pytest.param("env=fetch_push", marks=pytest.mark.slow),
+        "env=fetch_push",
     ],
 )
 def test_on_a_goal_env_replay_differs_from_her_only_in_the_buffer(arguments):
@@ -99,7 +104,7 @@ def test_on_a_goal_env_replay_differs_from_her_only_in_the_buffer(arguments):
 def test_a_tuning_file_for_replay_wins_over_that_of_her():
     Path("mine/tuned").mkdir(parents=True)
     Path("mine/tuned/bit_flip_replay_dqn_mlp.yaml").write_text("# @package _global_\ntuning: mine\nalgo: {gamma: 0.5}")
-    found = Composer(str(Path("mine").resolve())).settings(["env=bit_flip", "buffer=replay"])
+    found = settings(["--config-dir=mine", "env=bit_flip", "buffer=replay"])
     assert (found.tuning, found.algo.gamma, list(found.pipeline.input)) == ("mine", 0.5, ["normalise"])
 
 

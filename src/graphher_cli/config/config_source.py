@@ -1,5 +1,6 @@
 """A Hydra config source for users' own YAML, which Hydra's file source reads too strictly."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,12 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from graphher_cli.config.groups import CONF, GROUPS, descriptions
+from graphher_cli.config.capabilities import CONF, GROUPS, descriptions
 from graphher_cli.config.yaml_files import read_unresolved
 from graphher_cli.errors import UsageError
+from graphher_cli.runs.migrations import upgrade
+
+WHOLE_CONFIG = ("env", "buffer", "algo", "policy", "pipeline", "eval")  # A file with these may be of an older run.
 
 
 class UserConfigSource(FileConfigSource):
@@ -36,6 +40,9 @@ class UserConfigSource(FileConfigSource):
             raise UsageError(f"'{path}' sets nothing. Write keys into it, or leave out --config-name.")
         # Hydra's directives, such as `# @package`, are comments, so they come from the text as PyYAML decodes it.
         text = yaml.reader.Reader(path.read_bytes()).buffer.lstrip("\ufeff")
+        if "tuning" in values and all(isinstance(values.get(key), dict) for key in WHOLE_CONFIG):
+            named = re.match(r"# format (\d+)\b", text)
+            values = upgrade("config", values | {"format_version": int(named[1]) if named else 1})
         try:
             config = _laid_over_bundled(values) if overlay else OmegaConf.create(values)
             return ConfigResult(self.provider, f"user://{self.path}", config, self._get_header_dict(text))

@@ -1,0 +1,156 @@
+"""A run's config between composing and inspecting, when what depends on the env is still open."""
+
+import re
+from typing import Any
+
+from graphher_cli.config.capabilities import AUTO, BUFFERS, POLICIES, TABLES
+from graphher_cli.config.choices import Choices, SpaceFacts, fill_auto
+from graphher_cli.config.composer import Composer, Config
+from graphher_cli.config.sections import Section
+from graphher_cli.config.settings import EnvSettings, Seed, Settings
+from graphher_cli.errors import UsageError, suggest
+from graphher_cli.scenes.derived import derived_config, entity_graph, merged
+from graphher_cli.scenes.scene import Scene
+
+
+class _KnownAtOnce(Section):
+    """The keys that are needed to look at the run's folder and to build its env."""
+
+    env: EnvSettings
+    seed: Seed
+    run_dir: str | None = None
+
+
+class Draft:
+    """The composition of a command's overrides, which gives the settings once the env's facts are known.
+
+    Making one refuses misspelt keys. It builds no env, and imports torch only for a user's algorithm.
+    """
+
+    def __init__(self, composer: Composer, overrides: list[str]) -> None:
+        self.composer, self.overrides = composer, overrides
+        composed = composer.compose(overrides)
+        self.config = composer.plain(composed)
+        first = _KnownAtOnce.checked({key: self.config[key] for key in _KnownAtOnce.model_fields if key in self.config})
+        self.env, self.seed, self.run_dir = first.env, first.seed, first.run_dir
+        self.wandb_names: dict[str, str] = {}  # A sweep's group and name for W&B, where the config gives none.
+        self._groups: Any = composed.hydra.runtime.choices
+        self._named = _named_choices(self.config)
+        self._tunings = composer.options("tuned")
+        self._composed = {tuple(overrides): self.config}
+
+    def choices(self, facts: SpaceFacts) -> Choices:
+        """The buffer, algorithm and policy. A combination with a file tuned/ENV_BUFFER_ALGO_POLICY is preferred."""
+        names = (f"({'|'.join(TABLES[group])})" for group in Choices._fields)
+        pattern = "_".join([re.escape(self.env.name), *names])
+        tuned = [Choices(*match.groups()) for name in self._tunings if (match := re.fullmatch(pattern, name))]
+        return fill_auto(self._named, facts, tuned)
+
+    def chosen(self, facts: SpaceFacts, scene: Scene | None = None) -> Config:
+        """The config with the files of its choices and the tuning for `scene`, but not the scene's own pieces."""
+        chosen = self.choices(facts)
+        picks = [f"{group}={name}" for group, name in chosen._asdict().items() if self._groups.get(group) == AUTO]
+        overrides = [*self.overrides, *picks]  # Of two overrides of one group, Hydra takes the later.
+        # On a goal env `replay` is the control for `her`, and takes its config so that they differ in hindsight alone.
+        control = facts.goals and chosen.buffer == "replay" and self._groups.get("buffer") in (AUTO, "replay")
+        if control := control and not self._has_own_tuning(chosen):
+            overrides += ["buffer=her", "buffer.name=replay"]
+        config = self._compose(overrides)
+        if scene and "tuned/scene" in self._groups and str(config.get("tuning") or "any/").startswith("any/"):
+            option = f"{chosen.algo}_{chosen.policy}"
+            option = option if option in self.composer.options("tuned/scene") else "any"
+            config = self._compose([f"tuned/scene={option}", *overrides])
+        return _without_hindsight(config) if control else config
+
+    def settings(self, facts: SpaceFacts, scene: Scene | None = None, masked: bool = False) -> Settings:
+        """The settings for an env with these facts, this scene and, if `masked`, an action mask."""
+        config = with_scene(self.chosen(seen_through(facts, scene), scene), scene)
+        if masked and config["env"].get("mask_actions") is None:
+            config["env"]["mask_actions"] = True
+        settings = Settings.checked(config)
+        settings.require_within_limits()
+        for key, name in self.wandb_names.items() if settings.logger.wandb else ():
+            setattr(settings.logger.wandb, key, getattr(settings.logger.wandb, key) or name)
+        return settings
+
+    def _has_own_tuning(self, chosen: Choices) -> bool:
+        name = "_".join(chosen)
+        return f"{self.env.name}_{name}" in self._tunings or name in self.composer.options("tuned/any")
+
+    def _compose(self, overrides: list[str]) -> Config:
+        if (key := tuple(overrides)) not in self._composed:
+            self._composed[key] = self.composer.plain(self.composer.compose(overrides))
+        return self._composed[key]
+
+
+def seen_through(facts: SpaceFacts, scene: Scene | None) -> SpaceFacts:
+    """The facts behind a scene's pieces. With several objects, those decide whether the policy gets a graph."""
+    return facts._replace(graph=not scene.objects.focus, has_layout=True) if scene and scene.objects else facts
+
+
+def _without_hindsight(config: Config) -> Config:
+    from graphher_cli.config.constructors import hindsight_keys
+
+    dropped = hindsight_keys()
+    return config | {"buffer": {k: v for k, v in config["buffer"].items() if k not in dropped}, "pass_mark": None}
+
+
+def _named_choices(config: Config) -> Choices:
+    """What the config names. A user's algorithm counts as the bundled one that it extends."""
+    names = {group: str(config[group].get("name")) for group in TABLES}
+    if target := config["algo"].get("_target_"):
+        from graphher_cli.config.constructors import bundled_algorithm
+
+        if names["algo"] == AUTO:
+            raise UsageError("algo._target_ needs the settings of an algorithm to start from, as in algo=td3.")
+        names["algo"] = bundled_algorithm(names["algo"], target)
+    for group, name in names.items():
+        if name != AUTO and name not in TABLES[group]:
+            raise UsageError(f"Unknown {group} '{name}'. {suggest(name, TABLES[group])}")
+    return Choices(**names)
+
+
+def with_scene(config: Config, scene: Scene | None) -> Config:
+    """`config` with what follows from the scene underneath it, so that the user's own keys win."""
+    env, buffer = dict(config["env"]), dict(config["buffer"])
+    known = env.pop("scene", None)
+    # A preset's columns give any algorithm a graph, also with scene=null.
+    if known and Scene.checked(known).object.position and known.get("objects") is None:
+        env["entity_graph"] = merged(entity_graph(Scene.checked(known)), env.get("entity_graph") or {})
+    derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs) if scene else None
+    if buffer.get("priority_cap") == "auto":
+        buffer["priority_cap"] = derived and derived["buffer"]["priority_cap"]
+    if isinstance(relay := buffer.get("relay"), dict):
+        if derived and "relay" in derived["buffer"]:
+            buffer["relay"] = derived["buffer"]["relay"] | relay
+        elif (known or derived) and "effector" not in relay:
+            buffer["relay"] = None
+    config = config | {"env": env, "buffer": buffer, "scene": scene and scene.as_config()}
+    if derived is None:
+        return config
+    for key in ("still_distance", "ends_on_success") if BUFFERS[buffer["name"]].hindsight else ():
+        if buffer.get(key) is None and key in derived["buffer"]:
+            buffer[key] = derived["buffer"][key]
+    if "objects" in derived["buffer"] and BUFFERS[buffer["name"]].hindsight:
+        buffer["objects"] = derived["buffer"]["objects"] | (buffer.get("objects") or {})
+    own = {place: spec or {} for place, spec in config["pipeline"].items()}
+    return config | {"pipeline": own | _pipelines(derived["pipeline"], own)}
+
+
+def _pipelines(derived: Config, own: Config) -> Config:
+    """The scene's pieces with the user's laid over them. Its env piece comes after the user's, as in the trials."""
+    inputs = merged(derived["input"], own["input"])
+    if "object_graph" in derived["input"]:  # The graph's nodes hold the relative goals.
+        inputs["relative_goal"] = None
+    elif inputs["relative_goal"] is None:
+        raise UsageError("A scene needs pipeline.input.relative_goal. Keep that piece, or set scene=null.")
+    if inputs.get("normalise") is None:
+        inputs = {
+            name: {**entry, "before": None} if entry and entry.get("before") == "normalise" else entry
+            for name, entry in inputs.items()
+        }
+    return {
+        "env": own["env"] | merged(derived["env"], own["env"]),
+        "learner": merged(derived["learner"], own["learner"]),
+        "input": inputs,
+    }

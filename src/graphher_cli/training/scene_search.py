@@ -1,0 +1,279 @@
+"""Finds a config's scene on its env, or tests the one that it declares."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from graphher_cli.config.capabilities import BUFFERS, POLICIES
+from graphher_cli.config.settings import DemoSettings
+from graphher_cli.demos.episodes import read_episodes
+from graphher_cli.demos.fitting import Dataset, fit_dataset
+from graphher_cli.demos.layout import unpack_infos
+from graphher_cli.envs.adapter import AdaptedEnv
+from graphher_cli.errors import UsageError, brief
+from graphher_cli.goals.functions import goal_functions
+from graphher_cli.importing import import_target
+from graphher_cli.pipelines import Piece
+from graphher_cli.pipelines.spec import BUILT_IN, built_in_class
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.scenes.checking import hand_written_faults, require_true
+from graphher_cli.scenes.demonstrated import EPISODES, demonstrated_steps, scene_shown
+from graphher_cli.scenes.derived import Config, merged, object_layout
+from graphher_cli.scenes.finding import NoScene, find_scene
+from graphher_cli.scenes.objects import LOOKING_STEPS, LOOKING_TRIAL, may_hold_objects, object_columns
+from graphher_cli.scenes.scene import Objects, Scene, claims_of
+from graphher_cli.scenes.steps import MAX_STEPS, Trials, vector_keys
+from graphher_cli.scenes.workspace import Reward
+from graphher_cli.spaces.graphs import NodeRows, Rows, has_graph, row_shape
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION
+
+# Keys under these names only adjust a scene's own pieces.
+DERIVED_NAMES = ("gripper_yaw", "object_yaw", "object_turn", "near_object", "near_goal")
+
+
+class ScenePlan(NamedTuple):
+    """What a config says of its scene, before any step: it declares one, leaves it to a search, or has none."""
+
+    declared: Scene | None = None
+    search: bool = False
+    note: str | None = None  # Why there will be none.
+
+
+class SceneSearch(NamedTuple):
+    """A run's scene, the env steps that looking for it took, and why there is none, if that is worth saying."""
+
+    scene: Scene | None = None
+    steps: int = 0
+    note: str | None = None
+    dataset: Dataset | None = None  # The demonstrations, if the search has had to fit them to the env.
+
+
+def plan_scene(config: Config, env: gymnasium.Env, goals: bool) -> ScenePlan:
+    """Reads `scene`, the preset's scene and that of `init_from`. `goals` says whether the env has goal keys."""
+    given, known = config.get("scene"), config["env"].get("scene")
+    if isinstance(given, dict):
+        return ScenePlan(_declared(merged(known or {}, given), config, env))
+    if given not in (None, "auto"):
+        raise UsageError(f"scene must be auto, null or a description of the columns, not {given!r}.")
+    if given is None or BUFFERS[config["buffer"]["name"]].on_policy:
+        return ScenePlan()
+    if isinstance(run := config.get("init_from"), str) and RunFolder(run).is_run():
+        stored = RunFolder(run).read_config().get("scene")
+        known = stored and claims_of(stored)  # Its weights fit no other inputs.
+    elif own := next(_own_settings(config), None):
+        return ScenePlan(note=f"not looked for, as the config has its own {own}")
+    elif not known:  # An env piece may be what names the goals.
+        return ScenePlan(search=_has_flat_actions(env) and (goals or bool(config["pipeline"]["env"])))
+    return ScenePlan(_declared(known, config, env) if known else None)
+
+
+def most_scene_steps(plan: ScenePlan, config: Config) -> int:
+    """The most env steps that searching for a scene, or testing what the config claims, can take."""
+    return MAX_STEPS * ((plan.search or plan.declared is not None) + any(_hand_written(config, config)))
+
+
+def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
+    """Looks for a scene in the demonstrations, and else by trials in the env."""
+    spent = 0
+    try:
+        layout, spent = find_objects(config, env)
+        trials = open_trials(config, env, layout=layout, spent=spent)
+        reward = reward_of(env, trials, many=layout is not None)
+        require_object_task(trials)
+    except Exception:  # Either this is another kind of task, or the run's own checks will name the fault.
+        return SceneSearch(None, spent)
+    demos = DemoSettings.checked(config.get("demos") or {}, "demos.")
+    interface = trials.env.get_wrapper_attr("interface")
+    dataset = None if demos.source is None else fit_dataset(demos.source, env, interface, demos.clip_actions)
+    demonstrated = dataset and _demonstrated_scene(dataset, trials, reward)
+    try:
+        scene = demonstrated or find_scene(trials, reward)
+    except NoScene as reason:
+        return SceneSearch(None, spent + len(trials), f"none in {spent + len(trials):,} steps: {reason}", dataset)
+    except Exception as error:  # The run's own checks explain an env's faults better.
+        return SceneSearch(None, spent + len(trials), f"none: the trials ended in {brief(error)}", dataset)
+    if layout is not None:
+        scene.keys, scene.objects = layout["keys"], Objects(columns=layout["columns"])
+        scene.found_in += 0 if demonstrated else spent
+    return SceneSearch(scene, spent + len(trials), dataset=dataset)
+
+
+@contextlib.contextmanager
+def _refusing_declaration() -> Iterator[None]:
+    try:
+        yield
+    except NoScene as reason:
+        raise UsageError(f"The declared scene cannot be used: {reason}. Or set scene=null.") from None
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"The scene could not be tested ({brief(error)}). Try the env with scene=null.") from error
+
+
+def _trials_of(scene: Scene, config: Config, env: gymnasium.Env) -> Trials:
+    return open_trials(config, env, scene.keys, object_layout(scene) if scene.objects else None)
+
+
+def _declared(values: Config, config: Config, env: gymnasium.Env) -> Scene:
+    """The scene that `values` describe, if it fits the env's spaces."""
+    scene = Scene.checked(values)
+    with _refusing_declaration():
+        trials = _trials_of(scene, config, env)
+        require_object_task(trials)
+        space: Any = trials.env.observation_space
+        width = sum(space[key].shape[0] for key in trials.keys)
+        scene.columns = scene.columns or width
+        scene.require_fit(width, space[ACHIEVED_GOAL].shape[0], trials.n_actions)
+        if BUFFERS[config["buffer"]["name"]].on_policy:
+            raise NoScene("PPO and A2C cannot use one, so choose buffer=her")
+    return scene
+
+
+def check_declared(scene: Scene, config: Config, env: gymnasium.Env) -> None:
+    """Refuses a declared scene whose claims the env's steps contradict."""
+    with _refusing_declaration():
+        trials = _trials_of(scene, config, env)
+        require_true(scene, trials, reward_of(env, trials, many=scene.objects is not None))
+
+
+def _pieces(config: Config, place: str) -> Iterator[tuple[str, str, Config]]:
+    """The config key, the kind and the arguments of each piece in one pipeline."""
+    spec = config["pipeline"].get(place)
+    for name, entry in spec.items() if isinstance(spec, dict) else ():
+        if isinstance(entry, dict):
+            yield f"pipeline.{place}.{name}", str(entry.get("_target_") or entry.get("piece", name)), entry
+
+
+def _own_settings(config: Config) -> Iterator[str]:
+    """The keys with which a config says for itself what a scene would say."""
+    if isinstance(relay := config["buffer"].get("relay"), dict) and "effector" in relay:
+        yield "buffer.relay"
+    yield from (key for key, kind, _ in _pieces(config, "learner") if kind in ("mirror", "shift"))
+    yield from (key for key, kind, _ in _pieces(config, "input") if not _keeps_columns(kind))
+    if config["env"].get("entity_graph") and POLICIES[config["policy"]["name"]].reads_graphs:
+        yield "env.entity_graph"
+
+
+def _keeps_columns(kind: str) -> bool:
+    if kind in BUILT_IN:
+        return built_in_class(kind).keeps_columns
+    return getattr(import_target(kind, Piece), "keeps_columns", False) if "." in kind else kind in DERIVED_NAMES
+
+
+def _hand_written(written: Config, config: Config) -> tuple[Config | None, Config, Config]:
+    """The relay, mirrors and frames that the user has `written`, in their final form in `config`."""
+    if written.get("scene") is None:  # With scene=null, nothing is probed.
+        return None, {}, {}
+    keys = {key for place in ("learner", "input") for key, _, _ in _pieces(written, place)}
+    mirrors, frames = (
+        {key: entry for key, kind, entry in _pieces(config, place) if kind == wanted and key in keys}
+        for place, wanted in (("learner", "mirror"), ("input", "frame"))
+    )
+    return config["buffer"].get("relay") if "buffer.relay" in _own_settings(written) else None, mirrors, frames
+
+
+def check_hand_written(written: Config, config: Config, env: gymnasium.Env) -> None:
+    """Tests the relay, mirror and frame that the user has `written`, in their final form in `config`."""
+    relay, mirrors, frames = _hand_written(written, config)
+    if not (relay or mirrors or frames):
+        return
+    try:
+        trials = open_trials(config, env)
+        space: Any = trials.env.observation_space
+        try:
+            require_object_task(trials)
+            reward = reward_of(env, trials)
+        except (NoScene, UsageError):  # Only mirrors can be tested where nothing is pushed.
+            reward = None
+        widths = {key: space[key].shape[0] for key in trials.keys}
+        faults = list(hand_written_faults(relay, mirrors, frames, trials, reward, widths))
+    except Exception:  # Settings that cannot even be tried are refused by the run's own checks, with the cause.
+        return
+    for fault in faults:
+        warnings.warn(f"{fault} Correct it, or remove it and let scene=auto find it.", stacklevel=1)
+
+
+def _demonstrated_scene(dataset: Dataset, trials: Trials, reward: Reward) -> Scene | None:
+    """The scene that the demonstrations show, if any. They are seen as `trials` would see real steps."""
+    episodes = list(islice(read_episodes(dataset, trials.env.get_wrapper_attr("interface")), EPISODES))
+    try:
+        trials.last_info = unpack_infos(episodes[0].infos, 1)[0]  # compute_reward may need an `info`.
+        steps = demonstrated_steps(((episode.observations, episode.actions) for episode in episodes), trials.keys)
+        return scene_shown(steps, reward, trials.keys)
+    except Exception:  # Real trials can show more, and they say why if they fail too.
+        return None
+
+
+def _adapted(config: Config, env: gymnasium.Env, layout: Config | None = None) -> AdaptedEnv:
+    """The env as the buffer sees it, which is behind the env and action pipelines."""
+    pipelines = config["pipeline"]
+    # Keys under `focus` adjust the scene's own piece, which is not there yet.
+    pieces = {name: entry for name, entry in (pipelines["env"] or {}).items() if name != "focus"}
+    pieces |= {} if layout is None else {"first_object": layout}
+    return AdaptedEnv(env, env_pipeline=pieces, action_pipeline=pipelines["action"])
+
+
+def _has_flat_actions(env: gymnasium.Env) -> bool:
+    actions = env.action_space
+    return isinstance(actions, spaces.Box) and not isinstance(actions, Rows) and actions.is_bounded()
+
+
+def find_objects(config: Config, env: gymnasium.Env) -> tuple[Config | None, int]:
+    """Where several objects are, as the arguments of `first_object`, or None. Also gives the steps that it took."""
+    if not _has_flat_actions(env):
+        return None, 0
+    adapted = _adapted(config, env)
+    space: Any = adapted.observation_space
+    goal, keys = space[ACHIEVED_GOAL], vector_keys(space)
+    if isinstance(goal, NodeRows):
+        return {"keys": keys, "columns": None} if keys and row_shape(goal) in ((2,), (3,)) else None, 0
+    if has_graph(space) or not (keys and goal.dtype.kind == "f" and may_hold_objects(goal.shape)):
+        return None, 0
+    trials = Trials(adapted, keys)
+    trials.run_at_random(LOOKING_STEPS, LOOKING_TRIAL)
+    columns = object_columns(trials.steps(), goal.shape)
+    return None if columns is None else {"keys": keys, "columns": columns}, len(trials)
+
+
+def open_trials(
+    config: Config, env: gymnasium.Env, keys: list[str] | None = None, layout: Config | None = None, spent: int = 0
+) -> Trials:
+    """Trials over the vectors `keys`, by default all. With a `layout` of several objects, they show the first alone."""
+    adapted = _adapted(config, env, layout)
+    observations: Any = adapted.observation_space
+    if not _has_flat_actions(adapted) or has_graph(observations):
+        raise NoScene("a scene needs bounded continuous actions, and flat observations or the key objects")
+    vectors = vector_keys(observations)
+    keys = keys if layout is None else [OBSERVATION]
+    if missing := [key for key in keys or () if key not in vectors]:
+        raise NoScene(f"scene.keys names '{missing[0]}', and the env's vectors are {vectors}")
+    return Trials(adapted, keys or vectors, MAX_STEPS - spent)
+
+
+def require_object_task(trials: Trials) -> None:
+    """Raises `NoScene` unless the trials show one position as the goal, beside some vectors."""
+    space: Any = trials.env.observation_space
+    goals = [space.spaces.get(key) for key in (ACHIEVED_GOAL, DESIRED_GOAL)]
+    if not all(type(goal) is spaces.Box and goal.dtype.kind == "f" and goal.shape in ((2,), (3,)) for goal in goals):
+        raise NoScene("a scene needs goals that are positions in two or three dimensions")
+    if not trials.keys or (OBSERVATION in space.spaces and OBSERVATION not in trials.keys):
+        raise NoScene(f"a scene needs '{OBSERVATION}' among its vectors, if the env has that key")
+
+
+def reward_of(env: gymnasium.Env, trials: Trials, many: bool = False) -> Reward:
+    """The env's reward for one object. Among `many`, that is the first, with the others at their goals."""
+    function = goal_functions(env).reward
+    whole = np.array(env.reset(seed=0)[0][DESIRED_GOAL], float) if many else None
+
+    def completed(position: np.ndarray) -> np.ndarray:
+        if whole is None:
+            return position.copy()
+        return np.append(position, whole.flat[len(position) :]).reshape(whole.shape)
+
+    return lambda achieved, desired: float(np.sum(function(completed(achieved), completed(desired), trials.last_info)))
