@@ -1,13 +1,15 @@
 """Kills runs with SIGKILL at random moments, and checks that each resumes to the result of one left alone.
 
-Run: python scripts/soak.py [--kills 50] [--seed 0]
+Run: python scripts/soak.py [--kills 70] [--seed 0] [CASE ...]
 
-Each attempt is forked from this process, which has imported everything, so a kill costs little.
+Each attempt is forked from this process, which has imported everything, so a kill costs little. This process
+adopts whatever an attempt leaves behind, and fails if that does not end by itself. It needs Linux.
 """
 
 import argparse
 import contextlib
 import csv
+import ctypes
 import io
 import itertools
 import os
@@ -19,26 +21,48 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from graphher_cli.cli.main import exit_status
+from graphher_cli.processes import end_descendants_at_exit
 from graphher_cli.runs.folder import MODELS, RunFolder
 
 COMMON = "n_envs=2 total_steps=480 log.every=50 eval.every=200 eval.episodes=1 checkpoint.every=60 device=cpu"
 ON_POLICY = "algo=ppo algo.n_steps=16 algo.batch_size=16 algo.n_epochs=2"
 # The buffer is smaller than the run, so that it wraps.
 OFF_POLICY = "algo.learning_starts=50 algo.train_freq=8 algo.gradient_steps=4 algo.batch_size=16 algo.buffer_size=300"
+HER = f"buffer=her algo=ddpg {OFF_POLICY} policy.net_arch=[32]"
+GOAL = "env.goal={achieved:[17,18],desired:[20,21],tolerance:0.05}"
 CASES = {
-    "rollout": f"env=cartpole {ON_POLICY} policy.net_arch=[32]",
-    "graph": f"env=spring_network {ON_POLICY} policy.width=16 policy.depth=1",
-    "replay": f"env=pendulum env.max_episode_steps=45 algo=sac {OFF_POLICY} policy.net_arch=[32]",
-    "her": f"env=fetch_reach algo=ddpg {OFF_POLICY} policy.net_arch=[32]",
+    "rollout": f"env=cartpole buffer=rollout {ON_POLICY} policy.net_arch=[32]",
+    "graph": f"env=spring_network buffer=graph {ON_POLICY} policy.width=16 policy.depth=1",
+    "replay": f"env=pendulum env.max_episode_steps=45 buffer=replay algo=sac {OFF_POLICY} policy.net_arch=[32]",
+    "her": f"env=fetch_reach {HER}",
+    "goal": f"env.id=Pusher-v5 env.max_episode_steps=45 {GOAL} scene=null {HER}",
+    "panda": f"env.id=panda_gym:PandaPush-v3 {HER}",
+    "workers": f"env=fetch_push workers=true {HER}",
 }
+PR_SET_CHILD_SUBREAPER = 36
+ORPHAN_SECONDS = 60  # They need a second or two, unless the machine is busy.
 
 
-def train_command(buffer: str, run: Path) -> list[str]:
-    return ["train", f"buffer={buffer}", *CASES[buffer].split(), *COMMON.split(), f"run_dir={run}"]
+def train_command(case: str, run: Path) -> list[str]:
+    return ["train", *CASES[case].split(), *COMMON.split(), f"run_dir={run}"]
+
+
+def await_orphans() -> None:
+    """Reaps the processes that this one has adopted, and raises if any lives on."""
+    deadline = time.monotonic() + ORPHAN_SECONDS
+    with contextlib.suppress(ChildProcessError):  # There is no child left.
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.01)
+        left = [child.cmdline() for child in psutil.Process().children(recursive=True)]
+        raise RuntimeError(f"These processes outlived their run: {left}")
 
 
 def result(run: Path) -> dict[str, Any]:
@@ -69,6 +93,7 @@ class Attempt:
         self.pid = os.fork()
         if not self.pid:
             try:
+                end_descendants_at_exit()
                 run_quietly(command)
             except BaseException:
                 traceback.print_exc()
@@ -98,6 +123,7 @@ class Attempt:
         if self.code is None:
             os.kill(self.pid, signal.SIGKILL)
             self._reap(0)
+        await_orphans()
         if self.code not in (0, -signal.SIGKILL):
             raise RuntimeError(f"The run in {self.run} ended with status {self.code}.")
         return bool(self.code)
@@ -107,20 +133,21 @@ class Attempt:
         self.code = os.waitstatus_to_exitcode(status) if pid else None
 
 
-def soak(buffer: str, kills: int, rng: random.Random, scratch: Path) -> Counter[str]:
+def soak(case: str, kills: int, rng: random.Random, scratch: Path) -> Counter[str]:
     """A third of the kills are aimed at a checkpoint, and count only if they leave its unfinished file."""
-    alone = scratch / f"{buffer}-alone"
-    run_quietly(train_command(buffer, alone))
+    alone = scratch / f"{case}-alone"
+    run_quietly(train_command(case, alone))
     expected, seconds = result(alone), RunFolder(alone).read_info()["train_seconds"]
     tally: Counter[str] = Counter()
     for number in itertools.count():
-        run = scratch / f"{buffer}-{number}"
+        run = scratch / f"{case}-{number}"
         while tally["kills"] < kills:
             resuming = RunFolder(run).is_run() and rng.random() < 0.5
-            attempt = Attempt(["resume", str(run)] if resuming else train_command(buffer, run), run)
+            attempt = Attempt(["resume", str(run)] if resuming else train_command(case, run), run)
             aimed = tally["in a checkpoint"] <= tally["kills"] // 3
             try:
-                attempt.wait_for(lambda attempt=attempt: attempt.wrote("config.yaml"))
+                # Most kills wait until the logs are open, since starting workers takes longer than the training.
+                attempt.wait_for(partial(attempt.wrote, "config.yaml" if rng.random() < 0.2 else "metrics.csv"))
                 attempt.sleep(rng.uniform(0, seconds * 0.7))
                 if aimed:
                     attempt.wait_for(attempt.in_checkpoint)
@@ -130,10 +157,11 @@ def soak(buffer: str, kills: int, rng: random.Random, scratch: Path) -> Counter[
                 break
             tally["in a checkpoint"] += attempt.in_checkpoint()
             tally["kills"] += attempt.in_checkpoint() or not aimed
-        run_quietly(train_command(buffer, run))
+        run_quietly(train_command(case, run))
+        await_orphans()
         found = result(run)
         if differing := [key for key in expected if found[key] != expected[key]]:
-            raise RuntimeError(f"buffer={buffer}: a resumed run differs in {', '.join(differing)}.")
+            raise RuntimeError(f"{case}: a resumed run differs in {', '.join(differing)}.")
         tally["runs"] += 1
         if tally["kills"] >= kills:
             break
@@ -142,15 +170,20 @@ def soak(buffer: str, kills: int, rng: random.Random, scratch: Path) -> Counter[
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kills", type=int, default=50, help="shared among the four buffers")
+    parser.add_argument("cases", nargs="*", help=f"by default, all of: {', '.join(CASES)}")
+    parser.add_argument("--kills", type=int, default=70, help="shared among the cases")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
-    rng = random.Random(options.seed)
-    print("| Buffer | Kills | In a checkpoint write | Runs, all identical |\n|---|---|---|---|", flush=True)
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+    cases, rng = options.cases or list(CASES), random.Random(options.seed)
+    if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError("This process cannot adopt orphans.")
+    print("| Case | Kills | In a checkpoint write | Runs, all identical |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        for index, buffer in enumerate(CASES):
-            tally = soak(buffer, len(range(index, options.kills, len(CASES))), rng, Path(scratch))
-            print(f"| {buffer} | {tally['kills']} | {tally['in a checkpoint']} | {tally['runs']} |", flush=True)
+        for index, case in enumerate(cases):
+            tally = soak(case, len(range(index, options.kills, len(cases))), rng, Path(scratch))
+            print(f"| {case} | {tally['kills']} | {tally['in a checkpoint']} | {tally['runs']} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import csv
 import json
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 import toy_graph_envs  # noqa: F401  (registers the envs)
+import yaml
 
 import graphher_cli
 
@@ -31,6 +33,14 @@ def test_a_goal_env_with_continuous_actions_learns_and_logs_what_hindsight_does(
 
 def test_a_goal_env_with_discrete_actions_that_ends_on_success_learns():
     assert train("toy_goal_envs:Dials-v0", "her", 4000)[1]["success_rate"] >= 0.9
+
+
+def test_several_objects_are_learnt_one_at_a_time(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "fixtures" / "da768c8")
+    two_pucks = ("+env.kwargs.count=2", "env.max_episode_steps=60", "policy.net_arch=[64,64]", "algo.batch_size=128")
+    run, result = train("stored_envs:StoredPucks-v0", "her", 4000, *two_pucks)
+    assert "focus" in yaml.safe_load((run / "config.yaml").read_text())["pipeline"]["env"]
+    assert result["success_rate"] >= 0.8
 
 
 def test_a_graph_env_learns_on_policy_and_acts_on_larger_graphs():
