@@ -179,11 +179,13 @@ def main(arguments: list[str]) -> None:
     cases, rng = options.cases or list(CASES), random.Random(options.seed)
     if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError("This process cannot adopt orphans.")
-    print("| Case | Kills | In a checkpoint write | Runs, all identical |\n|---|---|---|---|", flush=True)
+    table = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # PyBullet prints from C.
+    print("| Case | Kills | In a checkpoint write | Runs, all identical |\n|---|---|---|---|", file=table)
     with tempfile.TemporaryDirectory() as scratch:
         for index, case in enumerate(cases):
             tally = soak(case, len(range(index, options.kills, len(cases))), rng, Path(scratch))
-            print(f"| {case} | {tally['kills']} | {tally['in a checkpoint']} | {tally['runs']} |", flush=True)
+            print(f"| {case} | {tally['kills']} | {tally['in a checkpoint']} | {tally['runs']} |", file=table)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from graphher_cli.sweeps import launchers
-from graphher_cli.sweeps.folder import Result, SweepFolder
+from graphher_cli.sweeps.folder import SweepFolder
+from graphher_cli.sweeps.results import Result
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the templates are for Linux clusters")
 

@@ -8,7 +8,7 @@ import yaml
 
 from graphher_cli.cli.main import exit_status
 from graphher_cli.config.settings import ObjectiveSettings
-from graphher_cli.sweeps.objective import score
+from graphher_cli.sweeps.results import score
 
 TRIAL = [
     *("env=bit_flip", "env.kwargs.n_bits=3", "total_steps=100", "eval.episodes=2", "eval.every=50"),

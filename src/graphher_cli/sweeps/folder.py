@@ -7,67 +7,15 @@ import json
 import shutil
 import socket
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Literal, Self
 
 import filelock
 
-from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.files import locked, to_json, write_text
 from graphher_cli.runs.folder import RunFolder, find_runs, is_left_by_launcher
-from graphher_cli.sweeps import objective
-
-Status = Literal["finished", "skipped", "failed", "interrupted", "not started"]
-
-
-@dataclass
-class Result:
-    """How a job ended. A skipped job had already finished in an earlier sweep."""
-
-    status: Status
-    error: str | None = None
-    steps: int | None = None
-    success_rate: float | None = None
-    mean_return: float | None = None
-    objective: float | None = None
-
-    @property
-    def done(self) -> bool:
-        """Whether the job's run is complete."""
-        return self.status in ("finished", "skipped")
-
-    @classmethod
-    def read(cls, run: Path, status: Status, error: str | None = None) -> Self:
-        """Makes a result with the steps and scores that the folder `run` holds. A damaged file makes it a failure."""
-        folder = RunFolder(run)
-        result = cls(status, error)
-        try:
-            if folder.is_run():
-                info = folder.read_info()
-                evaluation = info.get("last_eval") or {}
-                result.steps = info["steps"]
-                result.success_rate = evaluation.get("success_rate")
-                result.mean_return = evaluation.get("return")
-            if result.done:
-                settings = stored_settings(run)
-                curve = objective.evaluation_curve(run)
-                result.objective = objective.score(curve, settings.objective, settings.total_steps)
-        except UsageError as damage:
-            result.status = "failed"
-            result.error = error or str(damage)
-        return result
-
-
-def stored_settings(run: Path) -> Settings:
-    """The settings of the run in the folder `run`. Raises a `UsageError` that names the file if they cannot be read."""
-    folder = RunFolder(run)
-    config = folder.read_config()
-    try:
-        return Settings.checked(config)
-    except UsageError as error:
-        raise UsageError(f"'{folder.config_path}' is damaged. Restore it from a copy.\n{error}") from None
+from graphher_cli.sweeps.results import Result, stored_settings  # noqa: F401
 
 
 def _belongs_to_a_sweep(entry: Path) -> bool:

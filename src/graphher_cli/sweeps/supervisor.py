@@ -1,9 +1,11 @@
 """`graphher train -m`: Hydra's sweepers and launchers, with a supervisor between the two."""
 
+import contextlib
 import os
 import shlex
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,29 +16,72 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobRuntime, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
+from tabulate import tabulate
 
 from graphher_cli.config.composer import Composer
 from graphher_cli.config.request import Request, normalised
 from graphher_cli.errors import RunFailed, RunInterrupted, UsageError
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.sweeps import objective
-from graphher_cli.sweeps.folder import Result, SweepFolder
+from graphher_cli.sweeps.folder import SweepFolder
 from graphher_cli.sweeps.jobs import Job, JobPlanner
 from graphher_cli.sweeps.launchers import SubmititQueue, launcher_kind, pool_size, ray_gpus
-from graphher_cli.sweeps.search import is_optuna, prepare_search, reopen_study
-from graphher_cli.sweeps.signals import SweepSignals
-from graphher_cli.sweeps.size import require_within_limit
-from graphher_cli.sweeps.table import labels, table
+from graphher_cli.sweeps.results import Result, worst
+from graphher_cli.sweeps.sweepers import is_optuna, prepare_search, reopen_study, require_within_limit
 from graphher_cli.sweeps.task import Task, announce
+from graphher_cli.training.signals import ECHO_SECONDS, StopSignals
 from graphher_cli.training.stdout import print_result
 
 # These are not in train.yaml, because a run's own config.yaml can be swept too.
 HYDRA_DEFAULTS = ["hydra/output=sweep", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+HEADER = ["job", "status", "steps", "success", "return", "objective", "overrides"]
 
 
 def _literal(key: str, value: object) -> str:
     """An override that Hydra reads as plain text."""
     return f"{key}={QuotedString(str(value), Quote.single).with_quotes()}"
+
+
+def labels(jobs: list[Job]) -> list[str]:
+    """For each job, the overrides that set it apart."""
+    shared = set.intersection(*(set(job.overrides) for job in jobs))
+    return [" ".join(override.lstrip("+") for override in job.overrides if override not in shared) for job in jobs]
+
+
+def _cell(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def table(jobs: list[Job], sweep: SweepFolder) -> str:
+    """A row for each job, followed by the first line of each job's error."""
+    rows, errors = [], []
+    for job, label in zip(jobs, labels(jobs), strict=True):
+        result = job.result or Result("not started")
+        name = sweep.name(job.folder) if job.folder else "-"
+        scores = [_cell(result.success_rate, ".0%"), _cell(result.mean_return, ".2f"), _cell(result.objective, "g")]
+        rows.append([name, result.status, _cell(result.steps, ","), *scores, label])
+        if result.error:
+            errors.append(f"job {name}: {result.error.splitlines()[0]}")
+    return "\n".join([tabulate(rows, HEADER, "plain", disable_numparse=True), *errors])
+
+
+class SweepSignals(StopSignals):
+    """Passes the first signal on to the jobs. A second SIGINT or SIGTERM raises `KeyboardInterrupt`."""
+
+    def __init__(self, sweep: SweepFolder) -> None:
+        super().__init__()
+        self._sweep = sweep
+        self._first_time = 0.0
+
+    def _note(self, number: int, frame: object) -> None:
+        if self.received is None:
+            self.received = number
+            self._first_time = time.monotonic()
+            self._sweep.ask_to_stop()
+            message = f"{signal.Signals(number).name}: waiting for the running jobs to save. A second one ends them.\n"
+            with contextlib.suppress(OSError):
+                os.write(2, message.encode())  # `print` fails if the signal has interrupted another `print`.
+        elif number in (signal.SIGINT, signal.SIGTERM) and time.monotonic() - self._first_time >= ECHO_SECONDS:
+            raise KeyboardInterrupt
 
 
 class Supervisor:
@@ -152,7 +197,7 @@ class Supervisor:
     def _score(self, job: Job) -> float | None:
         if job.result is not None and job.result.objective is not None:
             return job.result.objective
-        return objective.worst(self._config.objective.metric) if self.search else None
+        return worst(self._config.objective.metric) if self.search else None
 
     def conclude(self, arguments: list[str]) -> None:
         """Raises if the sweep was stopped or a job failed. A search fails only if all of its trials do."""

@@ -16,9 +16,10 @@ from omegaconf import DictConfig, OmegaConf
 from graphher_cli.config.request import Request, normalised
 from graphher_cli.errors import RunFailed, RunInterrupted, UsageError
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.sweeps.folder import Result, SweepFolder
+from graphher_cli.sweeps.folder import SweepFolder
 from graphher_cli.sweeps.isolation import ProcessDied, isolated
-from graphher_cli.sweeps.signals import WorkerSignals
+from graphher_cli.sweeps.results import Result
+from graphher_cli.training.signals import StopSignals
 
 
 def announce(name: str, result: Result) -> None:
@@ -33,6 +34,18 @@ def take_gpu(turn: int) -> None:
     if (count := torch.cuda.device_count()) > 1:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[turn % count] if visible else str(turn % count)
+
+
+class WorkerSignals(StopSignals):
+    """Notes every signal in `seen`, because Slurm may send SIGTERM just before the SIGUSR2 that asks for a requeue."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[int] = set()
+
+    def _note(self, number: int, frame: object) -> None:
+        self.seen.add(number)
+        super()._note(number, frame)
 
 
 class _LabelledStream(io.TextIOBase):
