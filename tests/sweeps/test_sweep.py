@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from graphher_cli.cli.main import exit_status
-from graphher_cli.composing.composer import Composer
+from graphher_cli.config.composer import Composer
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.sweeps.folder import SweepFolder
 from graphher_cli.sweeps.isolation import import_training_stack

@@ -197,8 +197,6 @@ class RunFolder:
         write_text(path := self.path / ERROR_LOG, traceback)
         return path
 
-    clear_error = begin
-
     def video_path(self, step: float) -> Path:
         """Where the video of the evaluation at `step` is kept."""
         return evaluation_video(self.path, step)
@@ -215,8 +213,6 @@ class RunFolder:
         """Replaces the "best" or "latest" model."""
         from graphher_cli.runs.tree import save_tree
 
-        if model is None:
-            return
         self._model_path(which).parent.mkdir(exist_ok=True)
         save_tree(self._model_path(which), stamped(model))
 

@@ -6,6 +6,7 @@ files of several formats. The package imports this module first, so a migration 
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import json
@@ -52,7 +53,9 @@ def upgrade(kind: str, stored: Stored) -> Stored:
         )
     for to in range(version + 1, FORMAT_VERSION + 1):
         for migration in _MIGRATIONS.get((kind, to), ()):
-            migration(stored)
+            # Users edit configs, so one may lack a section or hold nonsense. Checking the settings then names that.
+            with contextlib.suppress(*(KeyError, TypeError, AttributeError) if kind == "config" else ()):
+                migration(stored)
     return stored
 
 
