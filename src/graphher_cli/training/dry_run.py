@@ -55,6 +55,7 @@ def multiply_adds_per_sample(model: Any) -> float:
             updates = 1
             model.train()
         else:
+            model.fast_losses = None  # The counter sees only torch's own operations.
             updates = getattr(model, "policy_delay", 1)
             model.train(updates, STEPS)
     return counter.get_total_flops() / 2 / (updates * STEPS)
