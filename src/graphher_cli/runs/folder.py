@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from graphher_cli.errors import UsageError
 from graphher_cli.runs import FORMAT_VERSION, STATUSES, logs
 from graphher_cli.runs.files import lock_owner, locked, replacing, replacing_path, to_json, write_text
 from graphher_cli.runs.migrations import stamped, upgrade, upgrade_with_config
+from graphher_cli.runs.tree import Damaged, load_tree, save_tree
 
 MODELS = ("best", "latest")
 DEMONSTRATIONS = "demonstrations.npz"
@@ -22,10 +23,7 @@ LOGS = (logs.EPISODES, logs.METRICS)
 
 
 class RunFolder:
-    """Reads and writes one run. No file in it names the folder's own path, so the folder can be moved.
-
-    The methods for models and checkpoints import `runs.tree` when they are called, because it imports torch.
-    """
+    """Reads and writes one run. No file in it names the folder's own path, so the folder can be moved."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -66,23 +64,9 @@ class RunFolder:
     def _has_progress(self) -> bool:
         """Whether any file shows that training has got beyond step 0."""
         return bool(
-            any(self.path.glob("models/*.npz"))
-            or any(self.path.glob("videos/*.mp4"))
-            or any(self._checkpoints.glob("step-*"))
+            any(any(self.path.glob(pattern)) for pattern in ("models/*.npz", "videos/*.mp4", "checkpoints/step-*"))
             or any(_rows_after(self.path / name, 0) for name in LOGS)
             or (self.is_run() and self.read_info()["steps"])
-        )
-
-    def require_checkpoint(self) -> None:
-        """Raises `UsageError` if the run has lost its checkpoints, so that going on would start it again."""
-        is_young = self._unsaved_mark.exists() and not self._model_path("latest").exists()
-        if not self.checkpoints() and not is_young and self._has_progress():
-            raise self._cannot_go_on("gone")
-
-    def _cannot_go_on(self, state: str) -> UsageError:
-        return UsageError(
-            f"Every checkpoint in '{self._checkpoints}' is {state}, so the run cannot go on. Restore one from a copy, "
-            "or start another run from its weights with init_from."
         )
 
     def begin(self) -> Path | None:
@@ -106,26 +90,22 @@ class RunFolder:
 
     def _written_after(self, step: int) -> Iterator[tuple[str, bytes]]:
         """The name and contents of each file, or part of a log, that a checkpoint at `step` cannot bring back."""
-        from graphher_cli.runs.tree import Damaged, load_tree
-
         for name in LOGS:
             if rows := _rows_after(self.path / name, step):
                 yield name, rows
         for path in filter(Path.exists, map(self._model_path, MODELS)):
-            try:
+            with suppress(Damaged):
                 if load_tree(path)["step"] <= step:
                     continue
-            except Damaged:
-                pass
             yield path.name, path.read_bytes()
-        for path in self.path.glob("videos/step-*.mp4"):
-            if path.name > self.video_path(step).name:
-                yield path.name, path.read_bytes()
-        if (path := self.path / ERROR_LOG).exists():
+        videos = [path for path in self.path.glob("videos/step-*.mp4") if path > self.video_path(step)]
+        for path in (*videos, *self.path.glob(ERROR_LOG)):
             yield path.name, path.read_bytes()
 
     def locked(self) -> AbstractContextManager[None]:
         """Keeps other processes from training here, and raises `UsageError` if one already does."""
+        if self.is_run():
+            self.read_info()  # It refuses another program's run.json, before the lock is written beside that.
         return locked(self.path / ".lock", self.path, "Another process is training", "run_dir")
 
     def read_info(self) -> dict[str, Any]:
@@ -199,7 +179,7 @@ class RunFolder:
 
     def video_path(self, step: float) -> Path:
         """Where the video of the evaluation at `step` is kept."""
-        return evaluation_video(self.path, step)
+        return self.path / "videos" / f"step-{int(step):012d}.mp4"
 
     def new_video(self, step: float) -> AbstractContextManager[Path]:
         """Gives a path to record to, which becomes `video_path(step)` if the block ends without an error."""
@@ -211,15 +191,11 @@ class RunFolder:
 
     def save_model(self, which: str, model: dict[str, Any]) -> None:
         """Replaces the "best" or "latest" model."""
-        from graphher_cli.runs.tree import save_tree
-
         self._model_path(which).parent.mkdir(exist_ok=True)
         save_tree(self._model_path(which), stamped(model))
 
     def load_model(self, which: str = "best") -> dict[str, Any]:
         """The "best" or "latest" model. For a run that was never evaluated, the latest is also the best."""
-        from graphher_cli.runs.tree import Damaged, load_tree
-
         evaluated = self.read_info().get("best_eval")
         if which not in MODELS:
             raise UsageError(f"model must be best or latest, not {which!r}.")
@@ -242,14 +218,10 @@ class RunFolder:
 
     def save_demonstrations(self, state: dict[str, Any]) -> None:
         """Keeps the run's own copy of its demonstrations, so that it can go on without their dataset."""
-        from graphher_cli.runs.tree import save_tree
-
         save_tree(self.path / DEMONSTRATIONS, stamped(state))
 
     def load_demonstrations(self) -> dict[str, Any]:
         """What `save_demonstrations` kept."""
-        from graphher_cli.runs.tree import Damaged, load_tree
-
         try:
             state = load_tree(self.path / DEMONSTRATIONS)
         except Damaged as error:
@@ -270,8 +242,6 @@ class RunFolder:
 
     def save_checkpoint(self, step: int, state: dict[str, Any], keep: int) -> None:
         """Writes a checkpoint, then deletes all but the newest `keep`."""
-        from graphher_cli.runs.tree import save_tree
-
         self._checkpoints.mkdir(exist_ok=True)
         for half_written in self._checkpoints.glob(".*.partial"):
             half_written.unlink()
@@ -282,9 +252,6 @@ class RunFolder:
 
     def load_checkpoint(self, warn: Callable[[str], None]) -> dict[str, Any] | None:
         """The newest whole checkpoint, or None if none was ever written. Damaged newer ones are renamed."""
-        from graphher_cli.runs.tree import Damaged, load_tree
-
-        self.require_checkpoint()
         damaged = []
         for path in self.checkpoints():
             try:
@@ -296,8 +263,12 @@ class RunFolder:
             for newer in damaged:
                 newer.replace(newer.with_suffix(".damaged"))
             return upgrade_with_config("checkpoint", state, self.read_config)
-        if damaged:
-            raise self._cannot_go_on("damaged")
+        is_young = self._unsaved_mark.exists() and not self._model_path("latest").exists()
+        if damaged or (self._has_progress() and not is_young):
+            raise UsageError(
+                f"Every checkpoint in '{self._checkpoints}' is {'damaged' if damaged else 'gone'}, so the run cannot "
+                "go on. Restore one from a copy, or start another run from its weights with init_from."
+            )
         return None
 
 
@@ -316,11 +287,6 @@ def _rows_after(log: Path, step: int) -> bytes:
     header, *lines = (log.read_bytes() if log.is_file() else b"").splitlines(keepends=True) or [b""]
     later = [line for line in lines if (first := line.partition(b",")[0]).isdigit() and int(first) > step]
     return b"".join([header, *later]) if later else b""
-
-
-def evaluation_video(folder: Path, step: float) -> Path:
-    """Where the run in `folder` keeps the video of its evaluation at `step`."""
-    return folder / "videos" / f"step-{int(step):012d}.mp4"
 
 
 def find_runs(directory: Path) -> Iterator[Path]:

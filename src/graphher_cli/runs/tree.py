@@ -7,6 +7,7 @@ without gradients. In the JSON, an object with a key that starts with `$` stands
 import base64
 import json
 import math
+import sys
 import zipfile
 from collections import OrderedDict
 from contextlib import suppress
@@ -14,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from graphher_cli.errors import UsageError, brief
 from graphher_cli.runs.files import replacing
@@ -75,6 +75,8 @@ def _decode(node: dict[str, Any], archive: zipfile.ZipFile) -> Any:
         case {"$scalar": array}:
             return array[()]
         case {"$tensor": array}:
+            import torch  # Reports and sweeps read no tensor, and start quickly without it.
+
             return torch.from_numpy(array)
         case {"$float": text}:
             return float(text)
@@ -109,7 +111,7 @@ def _encode(node: Any, arrays: list[np.ndarray], where: str) -> Any:
         return {"$binary": base64.b64encode(node).decode()}
     if isinstance(node, np.generic):
         return {"$scalar": _encode(np.asarray(node), arrays, where)}
-    if isinstance(node, torch.Tensor):
+    if "torch" in sys.modules and isinstance(node, sys.modules["torch"].Tensor):
         with suppress(TypeError):  # NumPy has no form for bfloat16 or sparse tensors.
             return {"$tensor": _encode(node.numpy(force=True), arrays, where)}
     if kind is np.ndarray and node.dtype == object:
