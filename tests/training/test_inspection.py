@@ -15,13 +15,6 @@ from graphher_cli.runs.folder import RunFolder
 COUNTED = f"env.wrappers=[{{_target_:{__name__}.Counted}}]"
 SHORT = ["policy.net_arch=[8]", "algo.batch_size=8", "total_steps=20", "eval.episodes=1"]
 ROBOT = ["env.id=scene_envs:Pusher-v0", COUNTED, *SHORT]
-    "env.id=scene_envs:Pusher-v0",
-    COUNTED,
-    "policy.net_arch=[8]",
-    "algo.batch_size=8",
-    "total_steps=20",
-    "eval.episodes=1",
-]
 
 
 class Counted(gymnasium.Wrapper):
@@ -107,6 +100,14 @@ def test_a_finished_or_locked_run_moves_nothing():
     assert run("train", *ROBOT, "run_dir=out/0", "algo.gamma=0.5")[:2] == (2, 0)
     with RunFolder("out/0").locked():
         assert run("resume", "out/0", "total_steps=40") == (2, 0, 0)
+
+
+@pytest.mark.slow
+def test_a_run_without_a_scene_never_passes_for_one_that_looked_for_it():
+    assert run("train", "-m", *ROBOT, "scene=null", "hydra.sweep.dir=out")[0] == 0
+    assert run("train", *ROBOT, "run_dir=out/0")[:2] == (2, 0)
+    assert run("train", "-m", *ROBOT, "scene=auto,null", "hydra.sweep.dir=out")[0] == 0
+    assert [bool(RunFolder(f"out/{job}").read_config()["scene"]) for job in (0, 1)] == [False, True]
 
 
 def test_a_run_keeps_its_settings_across_an_upgrade_but_not_across_an_edit_of_the_presets(capsys):

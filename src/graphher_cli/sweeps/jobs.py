@@ -24,8 +24,9 @@ from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder, find_runs
 from graphher_cli.scenes.scene import Scene
-from graphher_cli.sweeps.folder import Result, SweepFolder, stored_settings
+from graphher_cli.sweeps.folder import SweepFolder
 from graphher_cli.sweeps.isolation import ProcessDied, isolated
+from graphher_cli.sweeps.results import Result, stored_settings
 from graphher_cli.training.continuing import (
     differences,
     is_done,
@@ -185,8 +186,9 @@ class JobPlanner:
         assert job.facts is not None
         if job.kind not in self._drafts:
             self._drafts[job.kind] = Draft(self._composer, job.overrides)
-        asked = job.reseeded(settings_for(stored, self._drafts[job.kind], job.facts, job.scene))
-        return kept_across_upgrade(RunFolder(run), stored, asked, Request(job.overrides, self._composer.config_dir))
+        folder = RunFolder(run)
+        asked = job.reseeded(settings_for(folder, stored, self._drafts[job.kind], job.facts, job.scene))
+        return kept_across_upgrade(folder, stored, asked, Request(job.overrides, self._composer.config_dir))
 
     def place(self, jobs: list[Job]) -> None:
         """Gives each job the folder of the run that it continues, or a new one, and skips those that finished.

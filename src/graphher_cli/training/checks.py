@@ -91,13 +91,13 @@ class CheckedRun:
 
 
 @contextlib.contextmanager
-def check(run: Draft | Settings, resuming: bool = False) -> Iterator[CheckedRun]:
+def check(run: Draft | Settings, open_env: OpenEnv | None = None, resuming: bool = False) -> Iterator[CheckedRun]:
     """Raises `UsageError` for whatever would stop the run. `check`, `train` and sweeps all start here.
 
     `run` is a new run's draft, or a stored run's settings. Within the block, torch has the run's number of threads.
     A run that is `resuming` is spared the checks whose fix would change its settings.
     """
-    with contextlib.closing(OpenEnv()) as open_env:
+    with contextlib.closing(open_env or OpenEnv()) as open_env:
         if isinstance(run, Draft):
             plan = read_spaces(run, open_env)
             planned, parts = accept(run, plan, open_env)
@@ -175,7 +175,7 @@ def _check_options(settings: Settings, resuming: bool) -> None:
         check_options(settings.logger.wandb)
     check_callbacks(settings)
     check_demo_options(settings)
-    if settings.eval.video and not settings.eval.episodes:
+    if settings.eval.video and not (settings.eval.episodes or resuming):
         raise UsageError("eval.video records evaluations, and eval.episodes=0 leaves none. Change one of them.")
     if settings.eval.stop_at is not None and not settings.eval.episodes:
         raise UsageError("eval.stop_at needs evaluation episodes. Raise eval.episodes, or set eval.stop_at=null.")

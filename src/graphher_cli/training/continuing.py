@@ -38,12 +38,16 @@ def differences(stored: Any, given: Any, key: str = "") -> Iterator[str]:
 def require_unchanged(folder: RunFolder, stored: Settings, settings: Settings) -> None:
     """Raises `UsageError` if `settings` differ from the run's in anything but `MAY_DIFFER`."""
     if changes := list(differences(stored.as_config(), settings.as_config())):
-        listed = "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
-        raise UsageError(
-            f"'{folder.path}' holds a run with other settings: {listed}.\nOnly {', '.join(MAY_DIFFER)} may "
-            "change. For a new run choose another run_dir; init_from starts it from these weights.\n"
-            f"To continue it as it was: graphher resume {shlex.quote(str(folder.path))}"
-        )
+        raise _other_settings(folder, changes)
+
+
+def _other_settings(folder: RunFolder, changes: list[str]) -> UsageError:
+    listed = "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if len(changes) > 3 else "")
+    return UsageError(
+        f"'{folder.path}' holds a run with other settings: {listed}.\nOnly {', '.join(MAY_DIFFER)} may "
+        "change. For a new run choose another run_dir; init_from starts it from these weights.\n"
+        f"To continue it as it was: graphher resume {shlex.quote(str(folder.path))}"
+    )
 
 
 def require_free(folder: RunFolder) -> None:
@@ -63,10 +67,14 @@ def require_continuable(folder: RunFolder, stored: Settings, settings: Settings)
         raise UsageError(f"The run has already done {steps:,} steps. Set total_steps above that.")
 
 
-def settings_for(stored: Settings, draft: Draft, facts: SpaceFacts, declared: Scene | None) -> Settings:
-    """What a draft asks of a stored run. The run keeps what its inspection found, so that no step is needed."""
-    scene = declared
-    if draft.chosen(facts).get("scene") == AUTO:
+def settings_for(folder: RunFolder, stored: Settings, draft: Draft, facts: SpaceFacts, scene: Scene | None) -> Settings:
+    """What a draft, which may declare a `scene`, asks of the run in `folder`.
+
+    The run keeps the scene and the mask that its inspection found, so that no step is needed.
+    """
+    if draft.chosen(facts).get("scene") == AUTO and not stored.on_policy:
+        if not folder.read_info()["scene_auto"]:
+            raise _other_settings(folder, ["scene (given there, auto here)"])
         scene = Scene.checked(stored.scene) if stored.scene else None
     return draft.settings(facts, scene, masked=bool(stored.env.mask_actions))
 

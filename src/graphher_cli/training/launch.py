@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphher_cli.agent import evaluation
+from graphher_cli.config.capabilities import AUTO
 from graphher_cli.config.draft import Draft
 from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
@@ -36,52 +37,48 @@ def launch(run: Draft | Settings, command: list[str]) -> RunFolder:
     Raises `UsageError` before anything is written, and `RunFailed` or `RunInterrupted` after that.
     """
     folder = None if run.run_dir is None else RunFolder(run.run_dir)
-    if folder is not None and folder.is_run():
-        with folder.locked():
-            _continue(run, folder, command)
-        return folder
-    if folder is not None:
-        require_free(folder)
-    with check(run) as checked:
-        settings = checked.settings
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}_{settings.buffer.name}_{settings.algo.name}_seed{settings.seed}"
-        folder = folder or RunFolder.create(Path("runs", settings.env.name), name)
-        with folder.locked():
-            require_free(folder)  # Another process may have written to it during the checks.
-            _train(checked, folder, command, [])
+    with contextlib.closing(OpenEnv()) as open_env:
+        if folder is not None and folder.is_run():
+            with folder.locked():
+                _continue(run, folder, open_env)
+            return folder
+        if folder is not None:
+            require_free(folder)
+        with check(run, open_env) as checked:
+            settings = checked.settings
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}_{settings.buffer.name}_{settings.algo.name}_seed{settings.seed}"
+            folder = folder or RunFolder.create(Path("runs", settings.env.name), name)
+            with folder.locked():
+                require_free(folder)  # Another process may have written to it during the checks.
+                info = new_info(command, checked.task.scene_search.steps)
+                info["scene_auto"] = isinstance(run, Draft) and run.config.get("scene") == AUTO
+                _train(checked, folder, info)
     return folder
 
 
-def _continue(run: Draft | Settings, folder: RunFolder, command: list[str]) -> None:
+def _continue(run: Draft | Settings, folder: RunFolder, open_env: OpenEnv) -> None:
     """Goes on with the run in `folder`. The env does not move unless there is something left to do."""
     stored = Settings.checked(folder.read_config())
     if isinstance(run, Draft):
-        with contextlib.closing(OpenEnv()) as open_env:
-            plan = read_spaces(run, open_env)
-        asked = settings_for(stored, run, plan.facts, plan.scene.declared)
+        plan = read_spaces(run, open_env)
+        asked = settings_for(folder, stored, run, plan.facts, plan.scene.declared)
         run = kept_across_upgrade(folder, stored, asked, Request(run.overrides, run.composer.config_dir))
     settings = run.model_copy(update={"run_dir": str(folder.path)})
     require_continuable(folder, stored, settings)
     if is_done(folder, stored, settings):
         console.say("This run has finished. To extend it, give a larger total_steps.")
         return
-    checkpoints = [checkpoint] if (checkpoint := folder.load_checkpoint(console.warn)) else []
-    if checkpoint:  # Someone may have edited config.yaml since.
+    if checkpoint := folder.load_checkpoint(console.warn):  # Someone may have edited config.yaml since.
         require_unchanged(folder, Settings.checked(checkpoint["config"]), settings)
-    del checkpoint
-    with check(settings, resuming=bool(checkpoints)) as checked:
-        _train(checked, folder, command, checkpoints)
+    with check(settings, open_env, resuming=bool(checkpoint)) as checked:
+        _train(checked, folder, folder.read_info() | {"status": "running", "error": None}, checkpoint)
 
 
-def _train(checked: CheckedRun, folder: RunFolder, command: list[str], checkpoints: list[dict[str, Any]]) -> None:
-    """Trains from the checkpoint in `checkpoints`, if any. It is taken out, so that its arrays can be freed."""
-    settings, state = checked.settings, checkpoints.pop() if checkpoints else None
+def _train(
+    checked: CheckedRun, folder: RunFolder, info: dict[str, Any], checkpoint: dict[str, Any] | None = None
+) -> None:
+    settings = checked.settings
     console.say(summary(checked, folder=folder.path))
-    info = (
-        folder.read_info() | {"status": "running", "error": None}
-        if folder.is_run()
-        else new_info(command, checked.task.scene_search.steps)
-    )
     info["action_pipeline"] = checked.interface.action_pipeline.names
     # The final status is written before anything is closed, since a logger can take long to close.
     with RunSignals() as signals, contextlib.ExitStack() as opened, ending_recorded(folder, info):
@@ -95,8 +92,9 @@ def _train(checked: CheckedRun, folder: RunFolder, command: list[str], checkpoin
         give_demonstrations(model, checked.demonstrations, settings.demos)
         if checked.initial_weights is not None:
             model.policy.load_state_dict(checked.initial_weights)
-        trainer = opened.enter_context(contextlib.closing(Trainer(checked, model, folder, info, state)))
-        del state  # The run would otherwise hold on to the checkpoint's arrays.
+        trainer = opened.enter_context(contextlib.closing(Trainer(checked, model, folder, info, checkpoint)))
+        if checkpoint is not None:
+            checkpoint.clear()  # The run would otherwise hold on to its arrays.
         trainer.run(signals)
     for finding in diagnose(folder):
         console.say(f"hint: {finding}")
