@@ -10,7 +10,7 @@ from graphher_cli.algorithms import SAC, sampling
 from graphher_cli.cli.main import exit_status
 from graphher_cli.pipelines import Pipeline, RandomShift
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.spaces.images import channels_first, conv_shape, is_image
+from graphher_cli.spaces.features import channels_first, conv_shape, is_image
 
 
 def lamp(algo, *more):

@@ -15,7 +15,7 @@ from graphher_cli.spaces.graphs import Rows, row_shape
 from graphher_cli.spaces.keys import GOAL_KEYS
 
 TOLERANCE = 0.01  # the share of a value's range that rounding to float32 may blur
-MIN_RANGE = 0.01  # `normalise` does not magnify a smaller movement, so it counts as this much
+MIN_RANGE = 0.01  # a smaller movement may be noise, so it counts as this much
 
 
 def require_bounded_actions(space: spaces.Space) -> None:
@@ -25,6 +25,19 @@ def require_bounded_actions(space: spaces.Space) -> None:
             f"The action space has no finite bounds that a policy could explore ({space}). Give it some, or set "
             "pipeline.action.clip_action='{low:-1,high:1}'."
         )
+
+
+def refuse_unsaved_statistics(env: gymnasium.Env) -> None:
+    """Refuses a wrapper that scales by running statistics, which evaluation and a loaded policy would not have."""
+    while isinstance(env, gymnasium.Wrapper):
+        for name, value in vars(env).items():
+            if all(hasattr(value, part) for part in ("mean", "var", "count")) and not callable(value.mean):
+                raise UsageError(
+                    f"The wrapper {type(env).__name__} keeps running statistics ({name}) that are not saved, so "
+                    "evaluation, resuming and a loaded policy would see other values than training. Remove it: the "
+                    "normalise piece standardises observations, and pipeline.learner.reward_scale scales rewards."
+                )
+        env = env.env
 
 
 class ObservationCheck(gymnasium.ObservationWrapper):

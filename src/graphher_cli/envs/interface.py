@@ -15,7 +15,6 @@ from graphher_cli.pipelines.array_graph import ArrayGraph
 from graphher_cli.pipelines.observations import Recentre
 from graphher_cli.pipelines.spec import Spec
 from graphher_cli.runs.migrations import stamped, upgrade
-from graphher_cli.spaces.casting import env_action
 from graphher_cli.spaces.codec import LEAF_TYPES, Arrays, ObservationCodec, walk
 from graphher_cli.spaces.graphs import (
     ActionMask,
@@ -30,6 +29,7 @@ from graphher_cli.spaces.graphs import (
 )
 from graphher_cli.spaces.hetero import HeteroGraph
 from graphher_cli.spaces.keys import ACTION, EDGES, LINKS, MASK, NODES
+from graphher_cli.spaces.record_layout import env_action
 from graphher_cli.spaces.serialise import space_from_json, space_to_json
 
 NO_BOUND = 1e9  # an action bound this large stands for "unbounded", as the largest int32 or float32 does

@@ -24,8 +24,8 @@ from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.pipelines.pipeline import is_built_in
 from graphher_cli.runs.files import output_file
 from graphher_cli.spaces.codec import ObservationCodec
+from graphher_cli.spaces.features import is_image
 from graphher_cli.spaces.graphs import Batch, NodeRows, has_action_mask
-from graphher_cli.spaces.images import is_image
 from graphher_cli.spaces.keys import ACTION, MASK, NODES
 from graphher_cli.training.console import warn
 

@@ -11,9 +11,8 @@ from graphher_cli.agent.agent import Agent
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.spaces.codec import Path, graph_parts, key_of, stacked_rows, walk
-from graphher_cli.spaces.features import features
+from graphher_cli.spaces.features import features, is_image
 from graphher_cli.spaces.graphs import Batch, NodeRows, has_graph
-from graphher_cli.spaces.images import is_image
 from graphher_cli.spaces.keys import ACTION, COUNTS, EDGES, GOAL_KEYS, LINKS, MASK, NODES
 from graphher_cli.spaces.record_layout import members
 

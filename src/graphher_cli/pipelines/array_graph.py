@@ -58,6 +58,8 @@ class ArrayGraph(GraphPiece):
         shapes = {key: space[key].shape or () for key in self.keys if key in space.spaces}
         count, edges, node_width, edge_width = self._sizes(shapes)
         self._widths = node_width, edge_width
+        # The space settles which axis holds the edges, since a graph with two of them would leave that open.
+        self._links_in_rows = self.edge_index is not None and shapes[self.edge_index][0] != 2
         leaves = graph_spaces(count, edges * (1 + self.both_ways), node_width, edge_width + self.both_ways)
         if self.chooses_node:
             leaves[MASK] = NodeRows.of(count, (), "int8")
@@ -133,7 +135,7 @@ class ArrayGraph(GraphPiece):
             real = edges[:, 0] != 0
         else:
             links = arrays[str(self.edge_index)].long()
-            links = links.t() if links.shape[0] == 2 else links
+            links = links if self._links_in_rows else links.t()
             if not torch.compiler.is_compiling() and links.numel() and links.max() >= count:
                 raise UsageError(f"'{self.edge_index}' names node {links.max()} of {count}. Pad it with -1.")
             edges, real = torch.zeros((links.shape[0], 0)), (links >= 0).all(dim=1)

@@ -10,9 +10,8 @@ from pydantic import Field, PositiveInt
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.observations import ObservationPiece
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import dict_space, features, float_leaf, width
+from graphher_cli.spaces.features import dict_space, features, float_leaf, is_grid, width
 from graphher_cli.spaces.graphs import Rows, is_feature, require_modest_leaf
-from graphher_cli.spaces.images import is_grid
 from graphher_cli.spaces.keys import COUNTS, GOAL_KEYS, TIME_LEFT
 
 

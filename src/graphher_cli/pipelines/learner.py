@@ -8,9 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import width
+from graphher_cli.spaces.features import conv_shape, is_grid, side_axes, width
 from graphher_cli.spaces.graphs import Rows, row_shape
-from graphher_cli.spaces.images import conv_shape, is_grid, side_axes
 from graphher_cli.spaces.keys import ACTION, COUNTS, NEXT, REWARD
 
 

@@ -9,9 +9,8 @@ from pydantic import PositiveFloat
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import dict_space, float_leaf
+from graphher_cli.spaces.features import dict_space, float_leaf, is_grid
 from graphher_cli.spaces.graphs import is_feature, row_shape
-from graphher_cli.spaces.images import is_grid
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, report_clashes
 
 

@@ -5,9 +5,8 @@ from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import dict_space, features, float_leaf, width
+from graphher_cli.spaces.features import dict_space, features, float_leaf, is_grid, width
 from graphher_cli.spaces.graphs import Rows, is_feature, row_shape
-from graphher_cli.spaces.images import is_grid
 from graphher_cli.spaces.keys import GOAL_KEYS, OBSERVATION
 
 

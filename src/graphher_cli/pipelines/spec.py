@@ -52,6 +52,10 @@ BUILT_IN = {
 _KIND_OF_TARGET = {f"{__package__}.{path}": kind for kind, path in BUILT_IN.items()}
 
 
+class UntrainedPiece(UsageError, UserWarning):
+    """A piece has weights that would stay random. A saved model still opens, and a new run makes this an error."""
+
+
 def built_in_class(kind: str) -> type[Piece]:
     """Imports the class of the piece that `BUILT_IN` lists as `kind`."""
     return resolve_name(f"{__package__}.{BUILT_IN[kind].replace('.', ':')}")
@@ -71,12 +75,12 @@ def build_pipeline(spec: Spec | Pipeline | None, place: str, trust_code: bool = 
         if place not in places:
             raise UsageError(f"Piece '{piece.name}' cannot run in pipeline.{place}. Move it to pipeline.{places[0]}.")
         if any(parameter.requires_grad for parameter in piece.parameters()):
-            warnings.warn(
+            message = (
                 f"Piece '{piece.name}' has trainable parameters, but no optimiser ever trains a piece. An encoder "
                 "belongs in the policy: features_extractor_class in policy_kwargs (see docs/sb3.md), or policy.layer "
-                "for graphs. If the weights are meant to stay fixed, call self.requires_grad_(False).",
-                stacklevel=2,
+                "for graphs. If the weights are meant to stay fixed, call self.requires_grad_(False)."
             )
+            warnings.warn(UntrainedPiece(message), stacklevel=2)
     return pipeline
 
 

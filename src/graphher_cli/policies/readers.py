@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Tensors
-from graphher_cli.spaces.features import features, width
+from graphher_cli.spaces.features import channels_first, conv_shape, features, is_grid, is_image, width
 from graphher_cli.spaces.graphs import (
     ActionMask,
     EdgeRows,
@@ -19,7 +19,6 @@ from graphher_cli.spaces.graphs import (
     is_feature,
     require_modest_leaf,
 )
-from graphher_cli.spaces.images import channels_first, conv_shape, is_grid, is_image
 from graphher_cli.spaces.keys import COUNTS, MASK, NODES, OBSERVATION
 
 # The score of a choice that is not allowed. It is finite, so that its product with a probability of 0 is 0.

@@ -6,8 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.tasks.drawing import BLUE, FAINT, GREEN, INK, ORANGE, Canvas, DrawnEnv
-from graphher_cli.envs.tasks.graph_parts import both_ways, node_range, per_node_action
+from graphher_cli.envs.tasks.drawing import (
+    BLUE,
+    FAINT,
+    GREEN,
+    INK,
+    ORANGE,
+    Canvas,
+    DrawnEnv,
+    both_ways,
+    node_range,
+    per_node_action,
+)
 
 STIFFNESS = (0.075, 0.25)
 STEP_SIZE = 0.2
