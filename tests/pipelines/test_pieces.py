@@ -160,3 +160,20 @@ def test_in_a_frame_turning_the_world_turns_the_action_and_the_critic_sees_the_n
 def test_a_piece_that_does_not_fit_its_input_says_why(piece, space, message):
     with pytest.raises(UsageError, match=message):
         Pipeline([piece], space)
+
+
+@pytest.mark.parametrize(
+    ("high", "spreads", "expected"),
+    [
+        (np.inf, [1e-6, 1e-11], [1, 0]),
+        (np.inf, [1e4, 1e-6], [1, 0]),
+        ([1e5, 1e-5], [1e4, 1e-6], [1, 1]),
+    ],
+    ids=["a leaf in small units", "noise beside a signal", "a column declared small"],
+)
+def test_normalise_magnifies_small_units_but_not_noise(high, spreads, expected):
+    high = np.broadcast_to(high, 2).astype(np.float32)
+    pipeline = Pipeline([p.Normalise()])
+    pipeline.output_space(spaces.Dict(x=spaces.Box(-high, high)))
+    rows = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)) * torch.tensor(spreads)
+    assert pipeline({"x": rows}, Call(learning=True))["x"].std(0).tolist() == pytest.approx(expected, abs=0.01)

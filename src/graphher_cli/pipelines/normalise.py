@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from pydantic import PositiveFloat
@@ -10,22 +11,30 @@ from pydantic import PositiveFloat
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import dict_space, float_leaf, is_grid
-from graphher_cli.spaces.graphs import is_feature, row_shape
+from graphher_cli.spaces.graphs import Rows, is_feature, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, report_clashes
 
 
 class RunningMoments(torch.nn.Module):
-    """Mean and variance of all rows seen, pooled exactly (Chan, Golub and LeVeque's formula)."""
+    """Mean and variance of all rows seen, pooled exactly (Chan, Golub and LeVeque's formula).
+
+    A movement below `min_deviation` may be noise, and is not magnified fully. That floor is lower in small units, which
+    show in a declared range of less than 1, or in a leaf all of whose values lie below the floor.
+    """
 
     count: torch.Tensor
     mean: torch.Tensor
     squares: torch.Tensor  # summed squared deviations
     centre: torch.Tensor
     scale: torch.Tensor
+    floor: torch.Tensor
 
-    def __init__(self, shape: tuple[int, ...], min_deviation: float) -> None:
+    def __init__(self, leaf: spaces.Box, min_deviation: float) -> None:
         super().__init__()
-        self.min_deviation = min_deviation
+        shape = row_shape(leaf)
+        low, high = (np.array(end[0] if isinstance(leaf, Rows) else end, float) for end in (leaf.low, leaf.high))
+        unit = np.where(high > low, np.minimum(high - low, 1), 1)
+        self.register_buffer("floor", torch.tensor(min_deviation * unit), persistent=False)
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("squares", torch.zeros(shape, dtype=torch.float64))
@@ -49,11 +58,15 @@ class RunningMoments(torch.nn.Module):
         self.mean += gap * (count / total)
         self.count.copy_(total)
         self.centre.copy_(self.mean)
-        self.scale.copy_((self.squares / total).sqrt().clamp(min=self.min_deviation).reciprocal())
+        deviation, floor = (self.squares / total).sqrt(), self.floor
+        sizes = deviation + self.mean.abs()
+        if sizes.any() and (sizes < floor).all():
+            floor = floor * sizes.max()
+        self.scale.copy_(deviation.maximum(floor).reciprocal())
 
     def reset(self) -> None:
         """Forgets all rows."""
-        for buffer in self.buffers():
+        for buffer in (self.count, self.mean, self.squares, self.centre):
             buffer.zero_()
         self.scale.fill_(1)
 
@@ -91,7 +104,7 @@ class Normalise(Piece):
             # A module's name may hold no dot, and the prefix keeps it apart from the attributes of `ModuleDict`.
             slot = "of:" + (ACHIEVED_GOAL if paired else key).replace(".", "/")
             if slot not in kept or kept[slot].mean.shape != shape:
-                kept[slot] = RunningMoments(shape, self.min_deviation)
+                kept[slot] = RunningMoments(space[key], self.min_deviation)  # type: ignore[arg-type]
             self.moments[slot] = self._moments_of[key] = kept[slot]
             leaves[key] = float_leaf(space[key], shape)
         return dict_space(leaves)
