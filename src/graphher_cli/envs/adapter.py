@@ -11,9 +11,8 @@ from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import with_observed_mask
 from graphher_cli.errors import GraphTooLarge
 from graphher_cli.pipelines import Call
-from graphher_cli.spaces.codec import Arrays, ObservationCodec, contains_graph, with_kinds
+from graphher_cli.spaces.codec import Arrays, ObservationCodec, contains_graph, has_kinds, with_kinds
 from graphher_cli.spaces.graphs import Rows
-from graphher_cli.spaces.hetero import is_hetero
 from graphher_cli.spaces.keys import COUNTS
 
 PROBE_STARTS = 20  # resets that are sampled for what the env does not state: padding limits, or a graph's kinds
@@ -34,8 +33,7 @@ def interface_for(
         given or (env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None)
         for name, given in (("max_nodes", max_nodes), ("max_edges", max_edges))
     )
-    starts = _starts(env, 1)
-    if nodes is None or edges is None or is_hetero(ObservationCodec(space).graph_of(starts[0])):
+    if nodes is None or edges is None or has_kinds(with_kinds(space, _starts(env, 1))):
         starts = _starts(env, PROBE_STARTS)
         space = with_kinds(space, starts)
         codec = ObservationCodec(space, node_mask=options.get("action") == "node")
@@ -51,14 +49,6 @@ def _starts(env: gymnasium.Env, count: int) -> list[Any]:
     starts = [copy.deepcopy(env.reset(seed=seed)[0]) for seed in range(count)]
     env.np_random = rng
     return starts
-
-
-def padding_limits(env: gymnasium.Env, max_nodes: int | None = None, max_edges: int | None = None) -> Any:
-    """Former name."""
-    if not contains_graph(env.observation_space):
-        return 1, 1
-    space = interface_for(env, max_nodes, max_edges, mask_actions=False).codec.space
-    return space["graph.nodes"].shape[0], space["graph.links"].shape[0]  # type: ignore[index]
 
 
 class AdaptedEnv(gymnasium.Wrapper):

@@ -47,7 +47,7 @@ class ObservationCheck(gymnasium.ObservationWrapper):
         super().__init__(env)
         self._interface = interface
         self._codec = ObservationCodec(
-            interface.env_observation_space, node_mask=interface.node_mask, row_dtype=np.float64
+            interface.env_observation_space, node_mask=interface.codec.node_mask, row_dtype=np.float64
         )
         # For each key, (2, width) extremes: of its values, and of the errors of rounding them to float32.
         self._lowest: dict[str, np.ndarray] = {}

@@ -1,6 +1,6 @@
 """The one place that turns an env's observations into ours, and a policy's actions into the env's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -15,7 +15,7 @@ from graphher_cli.pipelines.array_graph import ArrayGraph
 from graphher_cli.pipelines.observations import Recentre
 from graphher_cli.pipelines.spec import Spec
 from graphher_cli.runs.migrations import stamped, upgrade
-from graphher_cli.spaces.codec import LEAF_TYPES, Arrays, ObservationCodec, walk
+from graphher_cli.spaces.codec import LEAF_TYPES, Arrays, ObservationCodec, has_kinds
 from graphher_cli.spaces.graphs import (
     ActionMask,
     NodeChoice,
@@ -27,8 +27,7 @@ from graphher_cli.spaces.graphs import (
     row_shape,
     to_tensor,
 )
-from graphher_cli.spaces.hetero import HeteroGraph
-from graphher_cli.spaces.keys import ACTION, EDGES, LINKS, MASK, NODES
+from graphher_cli.spaces.keys import ACTION, EDGES, MASK, NODES
 from graphher_cli.spaces.record_layout import env_action
 from graphher_cli.spaces.serialise import space_from_json, space_to_json
 
@@ -106,7 +105,7 @@ class EnvInterface:
         self.env_observation_space = observation_space
         self.env_action_space = action_space
         self.env_pipeline = build_pipeline(env_pipeline, "env")
-        self.for_cnn = for_cnn
+        self.for_cnn, self._limits = for_cnn, {"max_nodes": max_nodes, "max_edges": max_edges}
         if for_cnn:
             self.env_pipeline.prepare_for_cnn()
         builder = next((piece for piece in self.env_pipeline.leaves() if isinstance(piece, ArrayGraph)), None)
@@ -141,13 +140,6 @@ class EnvInterface:
         self.action_pipeline.output_space(policy_actions)
         self.action_space = policy_actions[ACTION]
 
-    def without_env_pipeline(self) -> Self:
-        """A copy that shows the env's own observations."""
-        bare = object.__new__(type(self))
-        vars(bare).update(vars(self))
-        bare.env_pipeline, bare.observation_space = build_pipeline(None, "env"), self.codec.space
-        return bare
-
     def _mask_space(self) -> ActionMask:
         mask: Any = self.codec.space.spaces.get(MASK)
         actions = self.env_action_space
@@ -161,15 +153,12 @@ class EnvInterface:
 
     def require_fit(self, env: gymnasium.Env, fix: str) -> None:
         """Raises a `UsageError` that ends with `fix`, unless a policy of this interface can act in `env`."""
-        found = ObservationCodec(env.observation_space, node_mask=self.node_mask).space
+        found = ObservationCodec(env.observation_space, node_mask=self.codec.node_mask).space
         # No space tells the widths of a HeteroData, so the codec checks those in each observation.
-        has_kinds = any(isinstance(leaf, HeteroGraph) for _, leaf in walk(self.codec.source))
+        checked_later = (NODES, EDGES) if has_kinds(self.codec.source) else ()
         for key, leaf in self.codec.space.items():
-            if has_kinds and key in (NODES, EDGES):
-                continue
-            if key not in found.spaces or (
-                row_shape(found[key]) != row_shape(leaf) and key not in self.codec.free_keys
-            ):
+            fits = key in found.spaces and (row_shape(found[key]) == row_shape(leaf) or key in self.codec.free_keys)
+            if not fits and key not in checked_later:
                 raise UsageError(
                     f"The policy was trained with '{key}' of shape {row_shape(leaf)}, which this env does not "
                     f"give. Only the size of a graph may change; {fix}."
@@ -180,11 +169,6 @@ class EnvInterface:
             raise UsageError(
                 f"The policy gives actions in {self.env_action_space}, not {env.action_space}. {fix.capitalize()}."
             )
-
-    @property
-    def node_mask(self) -> bool:
-        """Whether the codec reads a mask of fixed size as a value for each node."""
-        return self.codec.node_mask
 
     @property
     def recentred_keys(self) -> set[str]:
@@ -269,48 +253,32 @@ class EnvInterface:
             return int(action.item()) + int(space.start)
         return env_action(space, action)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds the constructor's arguments."""
-        nodes, edges = (
-            (self.codec.space[key].shape or ())[0] if has_graph(self.codec.space) else 1 for key in (NODES, LINKS)
-        )
-        arguments = {
-            "observation_space": self.env_observation_space,
-            "action_space": self.env_action_space,
+    def _arguments(self, describe_space: Callable[..., Any], describe_pipeline: Callable[..., Any]) -> dict[str, Any]:
+        """The constructor's arguments that rebuild this interface, less the padding limits."""
+        return {
+            "observation_space": describe_space(self.env_observation_space),
+            "action_space": describe_space(self.env_action_space),
             "action": self.action,
-            "max_nodes": nodes,
-            "max_edges": edges,
-            "env_pipeline": self.env_pipeline,
-            "action_pipeline": self.action_pipeline,
+            "env_pipeline": describe_pipeline(self.env_pipeline),
+            "action_pipeline": describe_pipeline(self.action_pipeline),
             "mask_actions": has_action_mask(self.codec.space),
             "for_cnn": self.for_cnn,
         }
-        return stamped(arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stamped(self._arguments(lambda space: space, lambda pipeline: pipeline) | self._limits)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         EnvInterface.__init__(self, **upgrade("interface", state))
 
     def to_json(self) -> dict[str, Any]:
         """Describes the interface as plain data. The padding limits are left out, since no weight depends on them."""
-        return {
-            "observation_space": space_to_json(self.env_observation_space),
-            "action_space": space_to_json(self.env_action_space),
-            "action": self.action,
-            "env_pipeline": pipeline_spec(self.env_pipeline),
-            "action_pipeline": pipeline_spec(self.action_pipeline),
-            "mask_actions": has_action_mask(self.codec.space),
-            "for_cnn": self.for_cnn,
-        }
+        return self._arguments(space_to_json, pipeline_spec)
 
     @classmethod
     def from_json(cls, data: dict[str, Any], trust_code: bool) -> Self:
         """Rebuilds an interface from `to_json`. A user's own pieces are imported only with `trust_code`."""
-        return cls(
-            space_from_json(data["observation_space"]),
-            space_from_json(data["action_space"]),
-            data["action"],
-            env_pipeline=build_pipeline(data["env_pipeline"], "env", trust_code),
-            action_pipeline=build_pipeline(data["action_pipeline"], "action", trust_code),
-            mask_actions=data["mask_actions"],
-            for_cnn=data["for_cnn"],
-        )
+        built = {key: space_from_json(data[key]) for key in ("observation_space", "action_space")}
+        for place in ("env", "action"):
+            built[f"{place}_pipeline"] = build_pipeline(data[f"{place}_pipeline"], place, trust_code)
+        return cls(**data | built)

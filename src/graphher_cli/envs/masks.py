@@ -140,9 +140,3 @@ class ObservedMask(gymnasium.Wrapper):
         if isinstance(space := self.env.observation_space, RecordSpace):
             observation = space.to_dict(observation)
         return add_mask(observation, (np.ravel(mask) != 0).astype(np.int8))
-
-
-def offers_mask(env: gymnasium.Env) -> bool:
-    """Former name."""
-    space: Any = _nested(env.observation_space)
-    return not isinstance(space[MASK], spaces.Sequence) if _observed(env) is not None else env.has_wrapper_attr(MASKS)

@@ -124,7 +124,7 @@ class OnnxPolicy(torch.nn.Module):
             return batch
         if any(entry.axis == MASK_SIZE for entry in self.inputs):  # Such a mask may be longer than the graph.
             batch[MASK] = batch[MASK].index_select(0, torch.arange(batch[NODES].shape[0]))
-        if self.interface.node_mask:  # As in the codec, a graph without nodes gets one of zeros.
+        if self.interface.codec.node_mask:  # As in the codec, a graph without nodes gets one of zeros.
             count = torch.full((), batch[NODES].shape[0])
             kept = (torch.arange(batch[NODES].shape[0] + 1) < count.clamp(min=1)).nonzero()[:, 0]
             torch._check(kept.shape[0] > 0)

@@ -24,7 +24,16 @@ from graphher_cli.policies.options import GraphArchitecture, Network
 from graphher_cli.policies.readers import READERS
 from graphher_cli.runs.migrations import stamped, upgrade
 from graphher_cli.spaces.features import as_dict_space
-from graphher_cli.spaces.graphs import Batch, NodeChoice, NodeRows, pack, pad_rows, require_mask_kept, row_shape
+from graphher_cli.spaces.graphs import (
+    Batch,
+    NodeChoice,
+    NodeRows,
+    pack,
+    pad_rows,
+    require_mask_kept,
+    row_shape,
+    to_tensor,
+)
 from graphher_cli.spaces.keys import COUNTS, NODES, OBSERVATION
 
 # SB3's arguments that shape an MLP or a CNN, and so mean nothing to a graph network.
@@ -38,6 +47,8 @@ class PipelinePolicy(BasePolicy):
 
     :param pipeline: the input pipeline, or its description.
     :param network: with "gnn", the fields of `GraphArchitecture` are further keyword arguments.
+    :param normalize_images: a CNN's extractor gets byte pictures scaled to [0, 1]. SB3's own extractors need this to be
+        false for pictures that are not bytes.
     """
 
     action_low: torch.Tensor
@@ -103,9 +114,6 @@ class PipelinePolicy(BasePolicy):
         names = [field.name for field in dataclasses.fields(GraphArchitecture)]
         architecture = GraphArchitecture(**{name: kwargs.pop(name) for name in names if name in kwargs})
         return GraphBuilder(self.reader, architecture, action_space)
-
-    def refuse_unused(self, arguments: Any) -> None:
-        """Does nothing: the constructor refuses."""
 
     @classmethod
     def accepted_arguments(cls, network: Network) -> dict[str, tuple[Any, bool]]:
@@ -196,31 +204,33 @@ class PipelinePolicy(BasePolicy):
             return self.action_low + (action + 1) * ((self.action_high - self.action_low) / 2)
         return torch.clamp(action, self.action_low, self.action_high)
 
-    def pad_action(self, action: torch.Tensor, batch: Batch, limit: int) -> torch.Tensor:
-        """Pads an action per node to (graphs, limit, ...). Any other action is returned as it is."""
-        return pad_rows(action, batch[COUNTS][:, 0], limit) if self.per_node else action
+    def padded_like(self, observation: Any, action: torch.Tensor) -> torch.Tensor:
+        """Pads an action per node as a batch of observations is padded. Any other action is returned as it is."""
+        if not self.per_node or isinstance(observation, Batch):
+            return action
+        counts = torch.as_tensor(observation[COUNTS], device=action.device)[:, 0]
+        return pad_rows(action, counts, observation[NODES].shape[1])
 
     def _predict(self, observation: Any, deterministic: bool = False) -> torch.Tensor:
         return self.scaled_action(self.to_batch(observation), deterministic, exploring=not deterministic)
 
-    def predict(
-        self,
-        observation: Any,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """SB3's `predict`, for graphs padded to any size."""
+    def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
+        """As SB3's, for graphs padded to any size: a batch of tensors, and whether `observation` was a batch."""
         arrays = observation if isinstance(observation, Mapping) else {OBSERVATION: observation}
-        first_key, first_leaf = next(iter(self._leaves.items()))
-        single = np.ndim(arrays[first_key]) == len(first_leaf.shape or ())
-        arrays = {key: np.array([value] if single else value) for key, value in arrays.items()}
-        batch = self.to_batch(arrays)
+        key, leaf = next(iter(self._leaves.items()))
+        many = np.ndim(arrays[key]) > len(leaf.shape or ())
+        batch = {key: to_tensor(np.array(value if many else [value]), self.device) for key, value in arrays.items()}
+        return batch if arrays is observation else batch[OBSERVATION], many
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[np.ndarray, Any]:
+        """SB3's `predict`. An action per node is padded as the observation is."""
+        padded, many = self.obs_to_tensor(observation)
         self.set_training_mode(False)
         with torch.no_grad():
-            action = self.act(batch, deterministic)
-        action = self.pad_action(action, batch, arrays[NODES].shape[1] if self.per_node else 0)
-        return action.cpu().numpy()[0 if single else slice(None)], state
+            action = self.padded_like(padded, self.act(self.to_batch(padded), deterministic))
+        return action.cpu().numpy()[slice(None) if many else 0], state
 
     def __getstate__(self) -> dict[str, Any]:
         return stamped(super().__getstate__())

@@ -143,12 +143,3 @@ class GraphQNetwork(_Head):
 
     def _predict(self, graph: GraphInput, deterministic: bool = True) -> torch.Tensor:
         return self.forward(graph).argmax(dim=1)
-
-
-def __getattr__(name: str) -> Any:
-    """Former names."""
-    if not name.startswith("Gnn"):
-        raise AttributeError(name)
-    from graphher_cli.policies import mlp
-
-    return getattr(mlp, name)

@@ -32,8 +32,10 @@ class ContinuousPolicy(PipelinePolicy):
     A CNN has one encoder before all of them, which only the critics' loss trains (Yarats et al., 2022). The algorithms
     call `encode` once for each update, and so their losses see flat features.
 
+    :param net_arch: the widths of the hidden layers: one list, or a list each under `pi` (actor) and `qf` (critics).
+    :param n_critics: the number of critics.
     :param layer_norm: put a LayerNorm after each hidden layer of the critics.
-    :param share_features_extractor: it can only repeat what the network does anyway, which is true for a CNN alone.
+    :param share_features_extractor: actor and critics share a CNN's encoder and nothing else, and this must agree.
     """
 
     turnable_actions = True
@@ -136,7 +138,10 @@ class SACPolicy(ContinuousPolicy, sac.SACPolicy):
 
 
 class TQCPolicy(ContinuousPolicy, tqc.TQCPolicy):
-    """The policy of TQC."""
+    """The policy of TQC.
+
+    :param n_quantiles: the number of quantiles of the return that each critic gives.
+    """
 
     def __init__(self, *args: Any, n_quantiles: EnsembleSize = 25, **kwargs: Any) -> None:
         super().__init__(*args, n_quantiles=n_quantiles, **kwargs)
@@ -151,7 +156,10 @@ class MaskedQNetwork(dqn.QNetwork):
 
 
 class DQNPolicy(PipelinePolicy, dqn.DQNPolicy):
-    """The policy of DQN. With a CNN, its target network has an encoder of its own."""
+    """The policy of DQN. With a CNN, its target network has an encoder of its own.
+
+    :param net_arch: the widths of the hidden layers.
+    """
 
     def __init__(self, *args: Any, net_arch: Widths | None = None, **kwargs: Any) -> None:
         super().__init__(*args, net_arch=net_arch, **kwargs)

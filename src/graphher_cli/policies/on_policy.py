@@ -19,7 +19,6 @@ from graphher_cli.policies.graph_network import pool
 from graphher_cli.policies.options import Network, OnPolicyWidths
 from graphher_cli.policies.readers import mask_scores
 from graphher_cli.spaces.graphs import Batch, NodeChoice
-from graphher_cli.spaces.keys import NODES
 
 
 class Choices(CategoricalDistribution):
@@ -36,7 +35,8 @@ class ActorCriticPolicy(PipelinePolicy, policies.ActorCriticPolicy):
 
     With an action per node, log-probabilities and entropies are sums over real nodes, so padding never affects them.
 
-    :param ortho_init: as in SB3, but off by default for graph networks.
+    :param net_arch: the widths of the hidden layers: one list, or a list each under `pi` (actor) and `vf` (critic).
+    :param ortho_init: start from orthogonal weights. By default that is on, except for graph networks.
     """
 
     adam_defaults = {"eps": 1e-5}  # noqa: RUF012
@@ -110,17 +110,14 @@ class ActorCriticPolicy(PipelinePolicy, policies.ActorCriticPolicy):
 
     def forward(self, obs: Any, deterministic: bool = False) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Actions (padded if `obs` is), values and log-probabilities."""
-        batch = self.to_batch(obs)
-        inputs = self.inputs(batch, Call(exploring=True))
+        inputs = self.inputs(obs, Call(exploring=True))
         for_actor, for_critic = self._both_features(inputs)
         distribution = self._distribution(inputs, for_actor)
         actions = distribution.get_actions(deterministic)
         log_prob = self._per_observation(distribution.log_prob(actions), inputs)
         if not self.per_node:
             actions = actions.reshape(-1, *self.action_space.shape or ())
-        elif not isinstance(obs, Batch):
-            actions = self.pad_action(actions, batch, obs[NODES].shape[1])
-        return actions, self._values(for_critic), log_prob
+        return self.padded_like(obs, actions), self._values(for_critic), log_prob
 
     def evaluate_actions(self, obs: Any, actions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, Any]:
         """The values, the actions' log-probabilities and the entropies, each with a row for each observation."""

@@ -36,16 +36,26 @@ OffPolicyWidths = Annotated[Widths | dict[str, Widths], _with_keys("pi", "qf")]
 
 @dataclass(frozen=True)
 class GraphArchitecture:
-    """The `policy.*` keys of a graph policy, which are also its `policy_kwargs`."""
+    """The `policy.*` keys of a graph policy, which are also its `policy_kwargs`.
 
-    layer: str = "message"  # one of LAYERS, or the import path of a PyG layer
+    :param layer: message, edge_sum, gatv2, gine, sage, deep_set, keyed, or the import path of a PyG layer.
+    :param layer_kwargs: further arguments of a PyG layer.
+    :param depth: the number of layers, and so of hops that a message travels.
+    :param width: the number of features of each node.
+    :param pooling: how the nodes are joined, for values and for an action of the whole graph.
+    :param context: after each layer, nodes also see the maximum over their graph. By default, when a node is chosen.
+    :param layer_norm: put a LayerNorm after each layer of the critics.
+    :param changing: for layer=keyed, the node columns that change within an episode.
+    """
+
+    layer: str = "message"
     layer_kwargs: dict[str, Any] = field(default_factory=dict)
-    depth: Annotated[int, Field(gt=0, le=MAX_DEPTH)] = 2  # the number of layers, and so of hops that a message travels
+    depth: Annotated[int, Field(gt=0, le=MAX_DEPTH)] = 2
     width: Width = 64
     pooling: Pooling = "mean"
-    context: bool = False  # after each layer, nodes also see the maximum over their whole graph
-    layer_norm: bool = False  # in the critics only
-    changing: list[int] | None = None  # for layer=keyed: the node columns that change within an episode
+    context: bool = False
+    layer_norm: bool = False
+    changing: list[int] | None = None
 
     def __post_init__(self) -> None:
         if self.depth < 1 or self.width < 1:

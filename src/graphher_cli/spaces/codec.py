@@ -79,12 +79,18 @@ def graph_parts(graph: Any, space: spaces.Graph | None = None) -> tuple[Any, Any
 
 def with_kinds(space: Any, values: list[Any]) -> Any:
     """`space`, in which a `Graph` whose `values` are `HeteroData` has become a `HeteroGraph` of their kinds."""
-    if isinstance(space, spaces.Graph) and all(map(is_hetero, values)):
-        return space if isinstance(space, HeteroGraph) else HeteroGraph.of(values)
-    if not (isinstance(space, spaces.Dict | spaces.Tuple) and contains_graph(space)):
-        return space
-    children = [(name, with_kinds(child, [value[name] for value in values])) for name, child in members(space)]
+    if isinstance(space, spaces.Graph):
+        return HeteroGraph.of(values) if all(map(is_hetero, values)) else space
+    children = [
+        (name, with_kinds(child, [value[name] for value in values]) if contains_graph(child) else child)
+        for name, child in members(space)
+    ]
     return spaces.Dict(children) if isinstance(space, spaces.Dict) else spaces.Tuple(child for _, child in children)
+
+
+def has_kinds(space: spaces.Space) -> bool:
+    """Whether `with_kinds` has found `HeteroData` in a space."""
+    return any(isinstance(leaf, HeteroGraph) for _, leaf in walk(space))
 
 
 def encode_graph(space: spaces.Graph, graph: Any, dtype: Any = np.float32) -> Arrays:
@@ -190,15 +196,6 @@ class ObservationCodec:
                 f"Use Box, Discrete, MultiDiscrete, MultiBinary or Graph{drop}."
             )
         return leaf, partial(read_value, leaf)
-
-    def graph_of(self, observation: Any) -> Any:
-        """The env's own graph within an observation."""
-        assert self._graph is not None
-        try:
-            return reduce(getitem, self._graph[0], observation)
-        except (KeyError, IndexError, TypeError) as error:
-            where = key_of(self._graph[0])
-            raise UsageError(f"The observation lacks the graph '{where}' of its space. Make the two agree.") from error
 
     def encode(self, observation: Any) -> Arrays:
         """Returns the observation's arrays. They are copies, since an env may reuse its own."""

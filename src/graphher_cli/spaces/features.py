@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from graphher_cli.spaces.graphs import Rows, require_modest_leaf, row_shape
+from graphher_cli.spaces.graphs import Rows, ranges, require_modest_leaf, row_shape
 from graphher_cli.spaces.keys import OBSERVATION
 
 MIN_SIDE = 5  # A smaller array of bytes is taken for a table.
@@ -38,8 +38,8 @@ def features(leaf: spaces.Space, value: torch.Tensor) -> torch.Tensor:
         sizes, starts = leaf.nvec.ravel(), leaf.start.ravel()
         # Each output compares one column of the value with one of that column's choices.
         column = np.repeat(np.arange(len(sizes)), sizes).tolist()
-        choice = np.concatenate([np.arange(s, s + n) for s, n in zip(starts, sizes, strict=True)])
-        return (value.reshape(-1, len(sizes))[:, column] == value.new_tensor(choice.tolist())).float()
+        choice = value.new_tensor(ranges(starts, sizes).tolist())
+        return (value.reshape(value.shape[0], len(sizes))[:, column] == choice).float()
     return (value if value.dim() == 2 else value.reshape(value.shape[0], width(leaf))).float()
 
 

@@ -181,7 +181,7 @@ def to_tensor(array: np.ndarray, device: torch.device | str = "cpu") -> torch.Te
         rows = array.view((np.void, array.shape[1] * array.itemsize))
         array = np.ascontiguousarray(rows).view(array.dtype)
     # One row of a record's field counts as contiguous, yet keeps the record's stride, which torch refuses.
-    copied = None if array.ndim and len(array) > 1 else True
+    copied = None if array.ndim and len(array) > 1 and array.size else True
     tensor = torch.from_numpy(np.array(array, dtype, order="C", copy=copied))
     return tensor if device in HOST else tensor.to(device)
 

@@ -12,7 +12,8 @@ from graphher_cli.spaces.records import RecordSpace
 
 def _bound(values: np.ndarray) -> Any:
     """Writes a bound as one number if all its values are equal, which keeps image spaces small."""
-    return values.flat[0].item() if values.size and (values == values.flat[0]).all() else values.tolist()
+    distinct = np.unique(values).tolist() or [0]
+    return distinct[0] if len(distinct) == 1 else values.tolist()
 
 
 def space_to_json(space: spaces.Space) -> dict[str, Any]:

@@ -1,3 +1,0 @@
-"""Former names."""
-
-from graphher_cli.policies.mlp import *  # noqa: F403

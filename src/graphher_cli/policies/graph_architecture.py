@@ -1,3 +1,0 @@
-"""Former names."""
-
-from graphher_cli.policies.options import *  # noqa: F403
