@@ -61,7 +61,7 @@ class Forbidden(Toy):
 
     action_space = spaces.Discrete(5, start=1)
 
-    def __init__(self, mask="observation", sees="vector"):
+    def __init__(self, mask="observation", sees="vector", continuous=False):
         self.mask, self.sees = mask, sees
         graph = spaces.Graph(spaces.Box(-1, 1, (2,)), spaces.Box(0, 1, (1,)))
         seen = {"vector": spaces.Box(-1, 1, (2,)), "image": spaces.Box(0, 255, (6, 6, 1), np.uint8), "graph": graph}
@@ -70,9 +70,13 @@ class Forbidden(Toy):
         self.observation_space = with_mask if mask == "observation" else self.seen
         if mask == "method":
             self.action_masks = lambda: self.allowed
+        if continuous:
+            self.action_space = spaces.Box(-1, 1, (5,))
 
     def draw(self):
         self.allowed = self.np_random.permutation(5) < 2
+        if self.mask == "attribute":
+            self.action_masks = self.allowed
 
     def observe(self):
         self.seen.seed(int(self.np_random.integers(2**31)))
@@ -80,21 +84,43 @@ class Forbidden(Toy):
         return {"seen": seen, "action_mask": self.allowed.astype(np.float32)} if self.mask == "observation" else seen
 
     def info(self):
-        return {"action_mask": self.allowed} if self.mask == "info" else {}
+        in_info = (self.mask == "info" and self.steps < self.length) or (self.mask == "late" and self.steps)
+        return {"action_mask": self.allowed} if in_info else {}
 
     def act(self, action):
-        assert self.allowed[action - 1], "an illegal action"
+        assert self.allowed[action - 1] or self.mask == "late", "an illegal action"
         best = action - 1 == np.flatnonzero(self.allowed).max()
         self.draw()
         return float(best)
 
 
+class Dials(Toy):
+    """Two dials with a mask each, as Gymnasium has them. The second often allows nothing, and is free then."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.MultiDiscrete([3, 2])
+
+    def draw(self):
+        self.allowed = self.np_random.permutation(3) < 1, self.np_random.permutation(4)[:2] < 1
+
+    def action_masks(self):
+        return self.allowed
+
+    def observe(self):
+        return np.zeros(1, np.float32)
+
+    def act(self, action):
+        assert all(mask[choice] or not mask.any() for mask, choice in zip(self.allowed, action, strict=True))
+        self.draw()
+        return 0.0
+
+
 class Lamp(Toy):
     """A lamp on the left or the right of a picture says which way to act. `goals` adds goals of that kind."""
 
-    def __init__(self, discrete=False, goals=None, shape=(8, 8, 3)):
+    def __init__(self, discrete=False, goals=None, shape=(8, 8, 3), dtype="uint8"):
         self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-1, 1, (1,))
-        self.picture, self.goals = spaces.Box(0, 255, shape, np.uint8), goals
+        self.picture, self.goals = spaces.Box(0, 255, shape, np.dtype(dtype)), goals
         goal = self.picture if goals == "image" else spaces.Box(-1, 1, (1,))
         both = spaces.Dict(observation=self.picture, achieved_goal=goal, desired_goal=goal)
         self.observation_space = both if goals else self.picture
@@ -103,7 +129,7 @@ class Lamp(Toy):
         self.side, self.goal = self.np_random.integers(2, size=2)
 
     def show(self, side):
-        picture = np.zeros(self.picture.shape, np.uint8)
+        picture = np.zeros(self.picture.shape, self.picture.dtype)
         picture[:, 1 + 5 * side] = 200
         return picture
 

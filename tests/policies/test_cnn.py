@@ -3,14 +3,15 @@ import pytest
 import torch
 from gymnasium import spaces
 from tiny_runs import ALGOS, assert_same_run, info, resume, rows, train, trained, unregistered, weights
-from toy_part_envs import Lamp
+from toy_part_envs import Lamp, Pictures
 
 import graphher_cli
-from graphher_cli.algorithms import SAC, sampling
+from graphher_cli.algorithms import DQN, SAC, sampling
 from graphher_cli.cli.main import exit_status
 from graphher_cli.pipelines import Pipeline, RandomShift
+from graphher_cli.policies.image_encoder import ChannelScaler
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.spaces.features import channels_first, conv_shape, is_image
+from graphher_cli.spaces.features import channels_first, conv_shape, is_image, is_picture
 
 
 def lamp(algo, *more):
@@ -152,7 +153,35 @@ def test_export_takes_bytes(capsys):
     assert "uint8    (batch, 8, 8, 3)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("policy", ["mlp", "cnn"])
-def test_the_check_warns_of_a_flattened_picture(policy, capsys):
-    assert exit_status(["check", *lamp("a2c", f"policy={policy}")]) == 0
-    assert ("flattens 'observation'" in capsys.readouterr().err) == (policy == "mlp")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind", ["camera beside millimetres", "uint16 beside a camera", "channels of two scales", "brightness", "edge"]
+)
+def test_every_part_of_a_picture_is_seen_whatever_its_units(kind):
+    options = {"gamma": 0, "learning_rate": 1e-3, "batch_size": 16, "exploration_final_eps": 1, "seed": 0}
+    options |= {"learning_starts": 100, "train_freq": 10, "gradient_steps": 10, "policy_kwargs": {"net_arch": [32]}}
+    model, env = DQN("CnnPolicy", Pictures(kind), **options).learn(220), Pictures(kind)
+    assert all(model.predict(env.reset(seed=seed)[0], deterministic=True)[0] == env.state for seed in range(20))
+
+
+def test_a_channels_statistics_are_those_of_all_training_batches():
+    pictures = torch.randn(6, 4, 2, 5, 5) * torch.tensor([1e3, 1e-2])[:, None, None] + torch.rand(6, 1, 2, 1, 1)
+    scaler = ChannelScaler(2)
+    for batch in pictures:
+        scaler(batch)
+    scaler.eval()(pictures[0] + 1e6)
+    variance, mean = torch.var_mean(scaler(pictures.flatten(0, 1)), (0, 2, 3), correction=0)
+    assert mean.tolist() == pytest.approx([0, 0], abs=1e-4) and variance.tolist() == pytest.approx([1, 1], abs=1e-3)
+
+
+def test_auto_gives_a_cnn_to_large_grids_of_any_type():
+    assert is_picture(spaces.Box(0, 3000, (24, 24, 1))) and is_picture(spaces.Box(0, 65535, (1, 16, 16), np.uint16))
+    assert not is_picture(spaces.Box(0, 1, (8, 8, 12)))
+
+
+def test_sb3s_extractor_takes_float_pictures_by_sb3s_own_recipe(capsys):
+    nature = "policy.features_extractor_class=stable_baselines3.common.torch_layers.NatureCNN"
+    overrides = ["check", *lamp("a2c", "env.kwargs.shape=[36,36,1]", "env.kwargs.dtype=float32", nature)]
+    assert exit_status(overrides) == 2
+    assert "policy.normalize_images=false" in capsys.readouterr().err
+    assert exit_status([*overrides, "policy.normalize_images=false"]) == 0

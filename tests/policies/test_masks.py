@@ -24,7 +24,7 @@ def forbidden(algo, mask="observation", sees="vector", *more):
 @pytest.mark.parametrize(
     ("algo", "mask", "sees"),
     [
-        *(("ppo", "observation", "vector"), ("a2c", "method", "vector"), ("dqn", "method", "vector")),
+        *(("ppo", "observation", "vector"), ("a2c", "attribute", "vector"), ("dqn", "method", "vector")),
         *(("ppo", "method", "graph"), ("dqn", "observation", "graph")),
     ],
 )
@@ -32,10 +32,25 @@ def test_no_action_is_illegal(algo, mask, sees):
     assert info(trained("run", forbidden(algo, mask, sees, "eval.sampled=true")))["status"] == "finished"
 
 
-def test_a_mask_in_the_info_is_used_on_request_and_predict_needs_it(capsys):
-    assert train("unmasked", forbidden("a2c", "info")) == 2
-    assert "an illegal action" in capsys.readouterr().err
-    agent = graphher_cli.load(trained("run", forbidden("a2c", "info", "vector", "env.mask_actions=true")))
+def test_each_part_of_a_multidiscrete_action_obeys_its_mask():
+    assert train("run", unregistered("Dials", "ppo", "mlp", "eval.sampled=true")) == 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (forbidden("a2c", "method", "vector", "env.kwargs.continuous=true"), "only Discrete or MultiDiscrete"),
+        (forbidden("a2c", "late"), "none at its reset"),
+        (forbidden("a2c", "info", "vector", "env.mask_actions=false"), "an illegal action"),
+    ],
+)
+def test_a_mask_that_is_not_obeyed_stops_the_check(overrides, message, capsys):
+    assert exit_status(["check", *overrides]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_mask_in_the_info_is_obeyed_and_predict_needs_it():
+    agent = graphher_cli.load(trained("run", forbidden("a2c", "info")))
     assert agent.predict(np.zeros((5, 2)), action_masks=np.eye(5))[0].tolist() == [1, 2, 3, 4, 5]
     with pytest.raises(UsageError, match="action_masks="):
         agent.predict(np.zeros(2))
@@ -79,10 +94,3 @@ def test_the_exported_policy_obeys_the_mask():
     feed = {"observation": np.zeros((5, 2), np.float32), "action_mask": np.eye(5, dtype=np.int64)}
     assert onnxruntime.InferenceSession("run/policy.onnx").run(None, feed)[0].tolist() == [1, 2, 3, 4, 5]
     assert SavedRun(run).settings.env.mask_actions
-
-
-def test_a_mask_in_the_info_is_pointed_out_until_the_config_chooses(capsys):
-    overrides = ["check", "env.id=Taxi-v4", "env.max_episode_steps=5", "algo=a2c"]
-    for choice, is_warned in (("null", True), ("false", False)):
-        assert exit_status([*overrides, f"env.mask_actions={choice}"]) == 0
-        assert ("env.mask_actions=true" in capsys.readouterr().err) == is_warned

@@ -1,19 +1,21 @@
 """The wrapper that lets stock SB3 loops and vector envs carry any observation."""
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
+from gymnasium import spaces
 
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import with_observed_mask
 from graphher_cli.errors import GraphTooLarge
 from graphher_cli.pipelines import Call
 from graphher_cli.spaces.codec import Arrays, ObservationCodec, contains_graph, has_kinds, with_kinds
-from graphher_cli.spaces.graphs import Rows
-from graphher_cli.spaces.keys import COUNTS
+from graphher_cli.spaces.graphs import NodeChoice, Rows, has_action_mask
+from graphher_cli.spaces.keys import COUNTS, MASK
 
 PROBE_STARTS = 20  # resets that are sampled for what the env does not state: padding limits, or a graph's kinds
 PROBE_MARGIN = 4  # how many times the largest sampled graph the limits allow
@@ -49,6 +51,20 @@ def _starts(env: gymnasium.Env, count: int) -> list[Any]:
     starts = [copy.deepcopy(env.reset(seed=seed)[0]) for seed in range(count)]
     env.np_random = rng
     return starts
+
+
+def random_action(actions: Any, observations: spaces.Dict, observation: Mapping[str, np.ndarray]) -> Any:
+    """A sample of `actions` for one adapted observation. It obeys the mask, and chooses a node only if that is real."""
+    if isinstance(actions, NodeChoice) and MASK not in observation:
+        allowed = np.arange(actions.n) < observation[COUNTS][0]
+    elif isinstance(actions, NodeChoice) or has_action_mask(observations):
+        allowed = observation[MASK] != 0
+    else:
+        return actions.sample()
+    mask = allowed.astype(np.int8)
+    if isinstance(actions, spaces.MultiDiscrete):
+        return actions.sample(mask=tuple(np.split(mask, actions.nvec.cumsum()[:-1])))
+    return actions.sample(mask=mask)
 
 
 class AdaptedEnv(gymnasium.Wrapper):

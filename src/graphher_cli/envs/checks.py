@@ -27,19 +27,6 @@ def require_bounded_actions(space: spaces.Space) -> None:
         )
 
 
-def refuse_unsaved_statistics(env: gymnasium.Env) -> None:
-    """Refuses a wrapper that scales by running statistics, which evaluation and a loaded policy would not have."""
-    while isinstance(env, gymnasium.Wrapper):
-        for name, value in vars(env).items():
-            if all(hasattr(value, part) for part in ("mean", "var", "count")) and not callable(value.mean):
-                raise UsageError(
-                    f"The wrapper {type(env).__name__} keeps running statistics ({name}) that are not saved, so "
-                    "evaluation, resuming and a loaded policy would see other values than training. Remove it: the "
-                    "normalise piece standardises observations, and pipeline.learner.reward_scale scales rewards."
-                )
-        env = env.env
-
-
 class ObservationCheck(gymnasium.ObservationWrapper):
     """Watches the env's own observations during a trial, and refuses any that is NaN or infinite."""
 

@@ -1,4 +1,7 @@
-"""Finds an env's action mask, and brings it into the observation, where buffers and policies read it."""
+"""Finds an env's action mask, and brings it into the observation, where buffers and policies read it.
+
+Workers import this, so it must not import torch.
+"""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -9,8 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
-from graphher_cli.spaces.graphs import NodeChoice, has_action_mask
-from graphher_cli.spaces.keys import COUNTS, MASK, OBSERVATION
+from graphher_cli.spaces.keys import MASK, OBSERVATION
 from graphher_cli.spaces.records import RecordSpace
 
 MASKS = "action_masks"  # sb3-contrib's name, where Gymnasium's is `MASK`
@@ -88,20 +90,6 @@ def with_observed_mask(env: gymnasium.Env) -> gymnasium.Env:
 def add_mask(observation: Any, mask: Any) -> dict[str, Any]:
     """An observation with its mask. One that is no dict goes under `observation`."""
     return {**(observation if isinstance(observation, dict) else {OBSERVATION: observation}), MASK: mask}
-
-
-def random_action(actions: Any, observations: spaces.Dict, observation: Mapping[str, np.ndarray]) -> Any:
-    """A sample of `actions` for one adapted observation. It obeys the mask, and chooses a node only if that is real."""
-    if isinstance(actions, NodeChoice) and MASK not in observation:
-        allowed = np.arange(actions.n) < observation[COUNTS][0]
-    elif isinstance(actions, NodeChoice) or has_action_mask(observations):
-        allowed = observation[MASK] != 0
-    else:
-        return actions.sample()
-    mask = allowed.astype(np.int8)
-    if isinstance(actions, spaces.MultiDiscrete):
-        return actions.sample(mask=tuple(np.split(mask, actions.nvec.cumsum()[:-1])))
-    return actions.sample(mask=mask)
 
 
 class ObservedMask(gymnasium.Wrapper):

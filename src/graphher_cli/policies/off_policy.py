@@ -33,9 +33,9 @@ class ContinuousPolicy(PipelinePolicy):
     call `encode` once for each update, and so their losses see flat features.
 
     :param net_arch: the widths of the hidden layers: one list, or a list each under `pi` (actor) and `qf` (critics).
-    :param n_critics: the number of critics.
+    :param n_critics: the size of the critic ensemble. DDPG has 1 unless this is set.
     :param layer_norm: put a LayerNorm after each hidden layer of the critics.
-    :param share_features_extractor: actor and critics share a CNN's encoder and nothing else, and this must agree.
+    :param share_features_extractor: it cannot be changed: actor and critics share a CNN's encoder, and nothing else.
     """
 
     turnable_actions = True

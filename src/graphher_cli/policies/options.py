@@ -38,14 +38,14 @@ OffPolicyWidths = Annotated[Widths | dict[str, Widths], _with_keys("pi", "qf")]
 class GraphArchitecture:
     """The `policy.*` keys of a graph policy, which are also its `policy_kwargs`.
 
-    :param layer: message, edge_sum, gatv2, gine, sage, deep_set, keyed, or the import path of a PyG layer.
-    :param layer_kwargs: further arguments of a PyG layer.
+    :param layer: `message`, `edge_sum`, `gatv2`, `gine`, `sage`, `deep_set` or `keyed`; or a PyG layer, by `_target_`.
+    :param layer_kwargs: further arguments of a PyG layer. In YAML they may stand beside its `_target_`.
     :param depth: the number of layers, and so of hops that a message travels.
     :param width: the number of features of each node.
     :param pooling: how the nodes are joined, for values and for an action of the whole graph.
-    :param context: after each layer, nodes also see the maximum over their graph. By default, when a node is chosen.
+    :param context: after each layer, nodes also see the maximum over their graph. Unset, it is on for choosing a node.
     :param layer_norm: put a LayerNorm after each layer of the critics.
-    :param changing: for layer=keyed, the node columns that change within an episode.
+    :param changing: for `layer=keyed`, the node columns that change within an episode. The others identify the node.
     """
 
     layer: str = "message"

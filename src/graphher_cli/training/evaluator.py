@@ -16,7 +16,7 @@ from graphher_cli.agent.agent import Agent, saved_model
 from graphher_cli.agent.workers import EnvWorker, started_workers
 from graphher_cli.config.constructors import policy_recipe
 from graphher_cli.config.environment import build_env
-from graphher_cli.envs.masks import random_action
+from graphher_cli.envs.adapter import random_action
 from graphher_cli.envs.outcomes import Outcome
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError

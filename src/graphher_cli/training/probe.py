@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
 from graphher_cli.config.constructors import Constructor
+from graphher_cli.envs.adapter import random_action
 from graphher_cli.envs.interface import EnvInterface
-from graphher_cli.envs.masks import random_action
 from graphher_cli.envs.outcomes import SuccessRule
 from graphher_cli.envs.seeding import PROBING
 from graphher_cli.envs.vector import RecordVecEnv
