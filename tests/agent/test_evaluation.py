@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -12,7 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from tiny_runs import info, rows, tiny, trained
 from toy_run_envs import Robot, Scripted
 
-from graphher_cli.agent.evaluation import play, play_in_workers
+from graphher_cli.agent.evaluation import play
 from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.workers import started_workers
 from graphher_cli.cli.main import exit_status
@@ -55,7 +56,7 @@ def test_success_on_any_step_is_in_the_log_and_in_the_json(capsys):
 
 
 @pytest.mark.slow
-def test_workers_give_the_scores_of_one_env_and_do_not_outlive_their_use(capsys):
+def test_workers_give_the_scores_of_one_env_and_do_not_outlive_their_use():
     history, before = "pipeline.env.frame_stack={frames:2}", psutil.Process().children()
     run = trained("run", tiny("Point", "her", "ddpg", "total_steps=40", "eval.episodes=21", "eval.workers=2", history))
     saved = SavedRun(run)
@@ -64,9 +65,9 @@ def test_workers_give_the_scores_of_one_env_and_do_not_outlive_their_use(capsys)
     assert info(run)["last_eval"]["return"] == np.mean([one["return"] for one in in_order])
     with started_workers(saved.settings, saved.rule, 21) as workers:
         assert len(workers) == 2
-        stops = iter([False] * 5 + [True])
-        assert play_in_workers(saved.agent, workers, 21, 0, lambda: next(stops)) == []
-        assert all(play_in_workers(saved.agent, workers[:count], 21, 0) == in_order for count in (1, 2))
+        play_in = partial(play, saved.agent, None, saved.rule, 21, 0, 9)
+        assert play_in(workers=workers, stop=iter([False] * 5 + [True]).__next__) == []
+        assert play_in(workers=workers) == play_in(workers=workers[:1]) == in_order
     assert psutil.Process().children() == before
 
 

@@ -1,6 +1,7 @@
 """Judging a policy in the unmodified env, on seeded episodes that training never sees."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 import torch
 
 from graphher_cli.agent.agent import Agent
-from graphher_cli.agent.workers import EnvWorker
-from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, SuccessRule, judged_together, with_time_limit
+from graphher_cli.agent.workers import EnvWorker, LocalEnv
+from graphher_cli.envs.outcomes import Outcome, SuccessRule, judged_together
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.runs.logs import COUNTED, OUTCOMES
 
@@ -27,70 +28,44 @@ def play(
     info_keys: Sequence[str] = (),
     deterministic: bool = True,
     stop: Callable[[], bool] = lambda: False,
+    workers: Sequence[EnvWorker] = (),
 ) -> list[Outcome]:
     """Plays episodes in order, and gives their outcomes. Sampled actions are seeded by their episode.
 
     `max_steps` ends the episodes of an env that has no time limit. `on_step` gets the info of each reset and step.
     Once `stop()` is true, no further step is taken. A NaN or infinite action or return raises `FloatingPointError`.
+
+    `workers` play in place of `env`, if the actions are deterministic. They are served in turn, so which one plays an
+    episode never depends on their speed. The policy sees one observation at a time, as a batch would round otherwise.
     """
-    env = OutcomeRecorder(with_time_limit(env, max_steps), rule, info_keys)
-    outcomes: list[Outcome] = []
-    while len(outcomes) < episodes and not stop():
-        own_seed = episode_seed(seed, EVALUATION, 0, len(outcomes))
-        observation, info = env.reset(seed=own_seed)
-        if not deterministic:
-            torch.manual_seed(own_seed)
-        state = None
-        on_step(info)
-        while OUTCOME not in info and not stop():
-            action, state = _act(agent, observation, state, deterministic)
-            observation, _, _, _, info = env.step(action)
-            on_step(info)
-        if OUTCOME in info:
-            require_finite(info[OUTCOME])
-            outcomes.append(info[OUTCOME])
-    return judged_together(outcomes)
-
-
-def play_in_workers(
-    agent: Agent, workers: list[EnvWorker], episodes: int, seed: int, stop: Callable[[], bool] = lambda: False
-) -> list[Outcome]:
-    """The outcomes of `play` with deterministic actions, if each episode follows from its seed alone.
-
-    The workers are served in a fixed order, so which one plays an episode never depends on their speed. The policy
-    sees one observation at a time, because its rounding would differ with the size of a batch.
-    """
+    envs = workers if workers and deterministic else [LocalEnv(env, rule, max_steps, info_keys, on_step)]
     outcomes: dict[int, Outcome] = {}
     unplayed = iter(range(episodes))
-    playing: dict[EnvWorker, tuple[int, Any]] = {}  # each busy worker's episode, and the agent's state in it
+    playing: deque[tuple[Any, int, Any]] = deque()  # each busy env, its episode's number, and the agent's state in it
 
-    def start_episode(worker: EnvWorker) -> None:
-        if (number := next(unplayed, None)) is not None:
-            worker.reset(episode_seed(seed, EVALUATION, 0, number))
-            playing[worker] = number, None
+    def start_episode(env: Any) -> None:
+        if not stop() and (number := next(unplayed, None)) is not None:
+            env.start(own_seed := episode_seed(seed, EVALUATION, 0, number))
+            if not deterministic:
+                torch.manual_seed(own_seed)
+            playing.append((env, number, None))
 
-    for worker in workers:
-        start_episode(worker)
+    for one in envs:
+        start_episode(one)
     while playing and not stop():
-        worker = next(iter(playing))
-        number, state = playing.pop(worker)  # It goes to the back of the queue.
-        observation, outcome = worker.result()
-        if outcome is None:
-            action, state = _act(agent, observation, state, deterministic=True)
-            worker.step(action)
-            playing[worker] = number, state
-        else:
+        one, number, state = playing.popleft()
+        observation, outcome = one.result()
+        if outcome is not None:
             require_finite(outcome)
             outcomes[number] = outcome
-            start_episode(worker)
+            start_episode(one)
+            continue
+        action, state = agent.predict(observation, state, deterministic=deterministic)
+        if isinstance(action, np.ndarray) and action.dtype.kind == "f" and not np.isfinite(action).all():
+            raise FloatingPointError("the policy gave a NaN action in an evaluation; check the env's observations")
+        one.act(action)
+        playing.append((one, number, state))
     return judged_together([outcomes[number] for number in sorted(outcomes)])
-
-
-def _act(agent: Agent, observation: Any, state: Any, deterministic: bool) -> tuple[Any, Any]:
-    action, state = agent.predict(observation, state, deterministic=deterministic)
-    if isinstance(action, np.ndarray) and action.dtype.kind == "f" and not np.isfinite(action).all():
-        raise FloatingPointError("the policy gave a NaN action in an evaluation; check the env's observations")
-    return action, state
 
 
 def require_finite(outcome: Outcome) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 
 from graphher_cli.agent.agent import agent_from_model
-from graphher_cli.agent.evaluation import play, play_in_workers
+from graphher_cli.agent.evaluation import play
 from graphher_cli.agent.workers import started_workers
 from graphher_cli.config.environment import build_env
 from graphher_cli.config.settings import Settings
@@ -56,15 +56,14 @@ class SavedRun:
         seed: int | None = None,
         on_step: Callable[[dict[str, Any]], None] = lambda info: None,
         deterministic: bool = True,
+        in_workers: bool = False,
     ) -> list[Outcome]:
-        """Plays episodes. Without `seed`, they are those of the run's own evaluations."""
+        """Plays episodes. Without `seed`, they are those of the run's own evaluations.
+
+        With `in_workers`, the run's `eval.workers` play in place of `env`, if it has any.
+        """
         settings = self.settings
         seed = settings.evaluation_seed if seed is None else seed
-        options: Any = {"info_keys": settings.log.info_keys, "deterministic": deterministic}
-        return play(self.agent, env, self.rule, episodes, seed, settings.eval.max_steps, on_step, **options)
-
-    def evaluate(self, env: gymnasium.Env, episodes: int, seed: int | None = None) -> list[Outcome]:
-        """As `play` with deterministic actions, but in the run's `eval.workers` if it has any."""
-        seed = self.settings.evaluation_seed if seed is None else seed
-        with started_workers(self.settings, self.rule, episodes) as workers:
-            return play_in_workers(self.agent, workers, episodes, seed) if workers else self.play(env, episodes, seed)
+        with started_workers(settings, self.rule, episodes if in_workers and deterministic else 0) as workers:
+            options: Any = {"info_keys": settings.log.info_keys, "deterministic": deterministic, "workers": workers}
+            return play(self.agent, env, self.rule, episodes, seed, settings.eval.max_steps, on_step, **options)

@@ -1,4 +1,4 @@
-"""Worker processes that step an evaluation's envs, while the policy stays in the main process.
+"""An evaluation's envs, in this process or in workers. The policy stays in the main process either way.
 
 The workers import this module, so it must not import torch.
 """
@@ -7,7 +7,7 @@ import contextlib
 import os
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,43 +22,66 @@ from graphher_cli.errors import RunFailed
 MIN_EPISODES_EACH = 10  # Fewer would not repay a worker's start.
 CLOSING_SECONDS = 5.0
 
+Result = tuple[Any, Outcome | None]  # an observation, and the outcome if the episode has ended
 
-class _WorkerEnv(OutcomeRecorder):
-    """The env in a worker. It answers with the observation, and with the outcome if the episode has ended."""
 
-    def start(self, seed: int) -> tuple[Any, None]:
-        return self.reset(seed=seed)[0], None
+class LocalEnv(OutcomeRecorder):
+    """An env that is played through `start` and `act`. `on_step` gets the info of each."""
 
-    def act(self, action: Any) -> tuple[Any, Outcome | None]:
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        rule: SuccessRule,
+        max_steps: int,
+        info_keys: Sequence[str],
+        on_step: Callable[[dict[str, Any]], None] = lambda info: None,
+    ) -> None:
+        super().__init__(with_time_limit(env, max_steps), rule, info_keys)
+        self._on_step = on_step
+
+    def start(self, seed: int) -> Result:
+        """Starts an episode."""
+        return self._keep(*self.reset(seed=seed))
+
+    def act(self, action: Any) -> Result:
+        """Takes a step."""
         observation, *_, info = self.step(action)
-        return observation, info.get(OUTCOME)
+        return self._keep(observation, info)
+
+    def _keep(self, observation: Any, info: dict[str, Any]) -> Result:
+        self._on_step(info)
+        self._result = observation, info.get(OUTCOME)
+        return self._result
+
+    def result(self) -> Result:
+        """What the last `start` or `act` gave."""
+        return self._result
 
 
-def _build(settings: Settings, rule: SuccessRule) -> gymnasium.Env:
-    env = with_time_limit(build_env(settings.env, settings.seed), settings.eval.max_steps)
-    return _WorkerEnv(env, rule, settings.log.info_keys)
+def _build(settings: Settings, rule: SuccessRule) -> LocalEnv:
+    return LocalEnv(build_env(settings.env, settings.seed), rule, settings.eval.max_steps, settings.log.info_keys)
 
 
 class EnvWorker(Worker):
-    """An evaluation env in a process of its own. No method but `result` waits for it, not even the constructor."""
+    """A `LocalEnv` in a process of its own. No method but `result` waits for it, not even the constructor."""
 
     def __init__(self, settings: Settings, rule: SuccessRule) -> None:
         with open(os.devnull) as no_shared_memory:  # noqa: PTH123
             super().__init__(no_shared_memory.fileno())
         self.send(pickle.dumps(("build", (partial(_build, settings, rule),))))
 
-    def reset(self, seed: int) -> None:
+    def start(self, seed: int) -> None:
         """Starts an episode. An answer that is still due is dropped."""
         if self.busy:
             self.result()
         self.send(pickle.dumps(("env_method", ("start", (seed,), {}))))
 
-    def step(self, action: Any) -> None:
+    def act(self, action: Any) -> None:
         """Starts a step."""
         self.send(pickle.dumps(("env_method", ("act", (action,), {}))))
 
     def result(self) -> Any:
-        """Waits for the observation and the outcome, which is None until the episode ends."""
+        """Waits for what the last `start` or `act` gives."""
         try:
             succeeded, value = pickle.loads(receive_message(self.replies))
         except EOFError:
@@ -80,7 +103,7 @@ def started_workers(settings: Settings, rule: SuccessRule, episodes: int) -> Ite
     usable = os.name == "posix" and not (settings.env.wrappers or settings.eval.in_training_env)
     workers: list[EnvWorker] = []
     try:
-        for _ in range(min(getattr(settings.eval, "workers", 0), episodes // MIN_EPISODES_EACH) if usable else 0):
+        for _ in range(min(settings.eval.workers, episodes // MIN_EPISODES_EACH) if usable else 0):
             workers.append(EnvWorker(settings, rule))
         yield workers
     finally:

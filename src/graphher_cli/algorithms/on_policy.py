@@ -1,8 +1,9 @@
-"""What PPO and A2C share: pipelines, graph policies and scheduled noise. Their updates are SB3's own."""
+"""PPO and A2C with pipelines, graph policies and scheduled noise. Their updates are SB3's own."""
 
 from typing import Any
 
 import numpy as np
+import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
@@ -110,3 +111,13 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             actions = policy.act(policy.to_batch(observations), deterministic=True)
         return 2 * (actions - policy.action_low) / (policy.action_high - policy.action_low) - 1
+
+
+class PPO(PipelineOnPolicy, sb3.PPO):
+    """Proximal policy optimisation (Schulman et al., 2017). Its loss is the one in `stable_baselines3.PPO.train`."""
+
+
+class A2C(PipelineOnPolicy, sb3.A2C):
+    """Advantage actor-critic (Mnih et al., 2016). Its loss is the one in `stable_baselines3.A2C.train`."""
+
+    default_log_interval = 100

@@ -3,16 +3,14 @@
 import copy
 import os
 import sys
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from graphher_cli.agent import evaluation
 from graphher_cli.agent.agent import torch_threads
 from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
-from graphher_cli.config.limits import MAX_SIZES
-from graphher_cli.config.settings import Section, Seed
+from graphher_cli.config.sections import Section
+from graphher_cli.config.settings import Episodes, Seed
 from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.runs.files import to_json
 from graphher_cli.runs.folder import RunFolder
@@ -22,7 +20,7 @@ from graphher_cli.training.stdout import print_result
 class EvalOptions(Section):
     """The keys that `eval` takes, besides those under `env`."""
 
-    episodes: Annotated[int, Field(gt=0, le=MAX_SIZES["eval.episodes"])] = 100
+    episodes: Episodes = 100
     seed: Seed | None = None
     model: Literal["best", "latest"] = "best"
     deterministic: bool = True
@@ -43,11 +41,10 @@ def run(arguments: list[str]) -> None:
         saved.build_env(**({"render_mode": "human"} if live else {})) as env,
     ):
         try:
-            # Only the run's own env is known to have independent episodes, which workers need.
-            if options.deterministic and not live and config == stored:
-                outcomes = saved.evaluate(env, options.episodes, options.seed)
-            else:
-                outcomes = saved.play(env, options.episodes, options.seed, deterministic=options.deterministic)
+            in_workers = config == stored and not live  # A changed env may not have independent episodes.
+            outcomes = saved.play(
+                env, options.episodes, options.seed, deterministic=options.deterministic, in_workers=in_workers
+            )
         except UsageError:
             raise
         except Exception as error:

@@ -50,9 +50,9 @@ class Evaluator:
     """
 
     def __init__(self, checked: CheckedRun, model: Any, folder: RunFolder, log: EpisodeLog) -> None:
-        self._checked, self._settings = checked, checked.settings
+        self._task, self._settings = checked.task, checked.settings
         self._model, self._folder, self._log = model, folder, log
-        self._agent = Agent(model.policy, checked.interface)
+        self._agent = Agent(model.policy, self._task.interface)
         self.last: Result | None = None
         self.best: Result | None = None
         self.seconds = 0.0  # spent on evaluations by this process
@@ -93,7 +93,7 @@ class Evaluator:
             self._model.env.restart_first_env()
 
     def _random_steps(self) -> Iterator[Any]:
-        envs = trial_envs(self._checked.env, self._checked.interface, self._checked.rule)
+        envs = trial_envs(self._task.env, self._task.interface, self._task.rule)
         envs.action_space.seed(0)
         for step in range(SHARING_TEST_STEPS // 2):
             random.seed(step)  # Some envs draw from the global generators.
@@ -107,7 +107,7 @@ class Evaluator:
     def start_workers(self) -> None:
         """Starts the `eval.workers`, which get ready while the run trains."""
         if not self._waits:
-            workers = started_workers(self._settings, self._checked.rule, self._settings.eval.episodes)
+            workers = started_workers(self._settings, self._task.rule, self._settings.eval.episodes)
             self._workers = self._opened.enter_context(workers)
 
     def before_step(self, envs: EpisodeTracker) -> None:
@@ -155,17 +155,14 @@ class Evaluator:
         self._model.policy.set_training_mode(False)
         episodes, seed = settings.eval.episodes, settings.evaluation_seed
         play = partial(
-            evaluation.play, self._agent, rule=self._checked.rule, episodes=episodes, seed=seed,
+            evaluation.play, self._agent, rule=self._task.rule, episodes=episodes, seed=seed,
             max_steps=settings.eval.max_steps, info_keys=settings.log.info_keys, stop=stop,
         )  # fmt: skip
         with rng_kept():
-            if self._workers:
-                outcomes = evaluation.play_in_workers(self._agent, self._workers, episodes, seed, stop)
-            else:
-                outcomes = play(self._checked.env)
+            outcomes = play(self._task.env, workers=self._workers)
             variants = {name: play(self._variant_env(name)) for name in settings.eval.variants}
             if settings.eval.sampled:
-                variants["sampled"] = play(self._checked.env, deterministic=False)
+                variants["sampled"] = play(self._task.env, deterministic=False)
             if self._records_video and not stop():
                 self._record_video(step, lambda env, draw: play(env, episodes=1, on_step=draw))
         self.seconds += time.perf_counter() - started
@@ -207,7 +204,7 @@ class Evaluator:
     def saved_model(self) -> dict[str, Any]:
         """The model as it is now, in the form that a run's folder holds."""
         recipe = policy_recipe(self._settings.policy, self._settings.algo)
-        return saved_model(self._model, recipe, self._checked.interface, self._checked.rule)
+        return saved_model(self._model, recipe, self._task.interface, self._task.rule)
 
     def get_state(self) -> dict[str, Any]:
         """Its entries of a checkpoint."""

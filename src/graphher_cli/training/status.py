@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from graphher_cli.errors import GraphTooLarge, RunFailed, RunInterrupted
-from graphher_cli.runs import FORMAT_VERSION
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.console import say
 from graphher_cli.training.refusals import cause_of
@@ -36,7 +35,6 @@ def new_info(command: list[str], scene_steps: int) -> dict[str, Any]:
     """The contents of run.json for a run that `command` is about to start."""
     versions = {name: importlib.metadata.version(name) for name in RECORDED_PACKAGES}
     return {
-        "format_version": FORMAT_VERSION,
         "id": uuid.uuid4().hex[:12],
         "status": "running",
         "error": None,

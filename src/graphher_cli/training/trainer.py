@@ -42,7 +42,7 @@ class Trainer:
         checkpoint: dict[str, Any] | None,
     ) -> None:
         self.settings, self.model, self.folder, self.info = checked.settings, model, folder, info
-        self.interface, self.envs = checked.interface, cast(EpisodeTracker, model.env)
+        self.interface, self.envs = checked.task.interface, cast(EpisodeTracker, model.env)
         self.log = TrainingLog(checked, model, folder, checkpoint and checkpoint["log"])
         self.evaluator = Evaluator(checked, model, folder, self.log)
         self.curriculum = Curriculum(self.settings, self.envs, getattr(model, "replay_buffer", None))
@@ -53,7 +53,7 @@ class Trainer:
         self._noise_and_callbacks = checkpoint and (checkpoint["model"]["noise"], checkpoint["callbacks"])
         self.evaluator.test_for_sharing(self._reset_envs)
         if checkpoint is not None:
-            self._restore(checkpoint, checked.rule.has_signal)
+            self._restore(checkpoint, checked.task.rule.has_signal)
         self._saved_step, self._saved_time = self.step, time.monotonic()
 
     @property
@@ -221,9 +221,6 @@ class Trainer:
             "best_eval": self.evaluator.best,
         }
         return self.info
-
-    def evaluate_between_episodes(self) -> None:
-        """Does nothing."""
 
     def close(self) -> None:
         """Closes the evaluator, the curriculum and the loggers."""

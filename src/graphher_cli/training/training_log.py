@@ -21,7 +21,7 @@ class TrainingLog(EpisodeLog):
 
     def __init__(self, checked: CheckedRun, model: Any, folder: RunFolder, state: dict[str, Any] | None) -> None:
         self._settings, self._model, self._folder = checked.settings, model, folder
-        super().__init__(folder.path, checked.rule, state, self._settings.log.info_keys, warn)
+        super().__init__(folder.path, checked.task.rule, state, self._settings.log.info_keys, warn)
         self.step: int = 0 if state is None else state["step"]  # of the last row
         self._pipelines = {"input": model.policy.pipeline, "learner": model.learner_pipeline}
         for pipeline in self._pipelines.values():
