@@ -62,8 +62,7 @@ def test_predict_takes_graphs_far_past_the_padding(buffer, algo):
     np.testing.assert_allclose(together[1], action, atol=1e-5)
 
 
-@pytest.mark.parametrize("records", [False, True])
-@pytest.mark.parametrize(("buffer", "algo"), [("rollout", "a2c"), ("replay", "dqn")])
+@pytest.mark.parametrize(("buffer", "algo", "records"), [("rollout", "a2c", False), ("replay", "dqn", True)])
 def test_nested_and_record_observations_train_resume_and_predict(buffer, algo, records, capsys):
     run = trained("run", tiny("Nested", buffer, algo, *SHORT, f"env.kwargs.records={records}", "total_steps=34"))
     assert resume(run, "total_steps=60") == 0

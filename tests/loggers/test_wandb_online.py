@@ -55,11 +55,12 @@ def test_rows_are_not_lost_on_resuming_when_a_callback_has_logged_ahead(server):
     assert server.steps() == [10, 1000, 1001, 2000]
 
 
-@pytest.mark.parametrize(("options", "uploaded"), [({}, []), ({"mode": "online"}, [10])])
+@pytest.mark.parametrize(("options", "uploaded"), [({}, []), ({"mode": "online"}, [10]), ({"mode": "disabled"}, [])])
 def test_wandb_offline_is_heeded_unless_the_run_names_a_mode(options, uploaded, server):
     Path("wandb").mkdir()
     Path("wandb/settings").write_text("[default]\nmode = offline\n")  # as `wandb offline` leaves it
-    opened([10], [], **options).close(failed=False)
+    opened([10], said := [], **options).close(failed=False)
+    assert not any("failed" in line for line in said)
     assert server.steps() == uploaded
     assert bool(server.requests) == bool(uploaded)
 

@@ -11,7 +11,7 @@ from tiny_runs import FAULTY, assert_same_run, contents, info, resume, tiny, tra
 from graphher_cli.cli.main import exit_status
 from graphher_cli.runs.folder import RunFolder
 
-HER = tiny("Point", "her", "ddpg", FAULTY)
+HER = tiny("Point", "her", "ddpg", FAULTY, "scene=null")
 
 
 @pytest.fixture(scope="module")
@@ -47,24 +47,25 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize(
-    ("fault", "step", "cause"),
-    [
-        ("raise:33", 64, "RuntimeError: the gearbox jammed"),
-        ("exit:33", 64, "called sys.exit()"),
-        ("nan_reward:33", 64, "NaN or infinite reward"),
-        ("nan_observation:33", 64, "NaN or infinite observation"),
-        ("nan_observation:35", 68, "NaN or infinite observation"),  # an episode's last
-    ],
-)
-def test_a_faulty_env_fails_the_run_with_the_step_and_the_cause(fault, step, cause, alone, monkeypatch, capsys):
-    monkeypatch.setenv("TOY_FAULT", fault)
-    assert train("run", HER) == 1
-    message = capsys.readouterr().err.partition("error: ")[2]
-    assert f"failed at step {step}" in message and cause in message and "from step 40" in message
-    assert len(message.splitlines()) == 3
-    assert (info("run")["status"], info("run")["steps"]) == ("failed", step) and cause in info("run")["error"]
-    assert "Traceback" in Path("run/error.log").read_text()
+# After the first, each fault comes in a run that has resumed at step 40 and replayed 6 steps of each env.
+FAULTS = [
+    ("raise:23", 44, "RuntimeError: the gearbox jammed"),
+    ("exit:9", 44, "called sys.exit()"),
+    ("nan_reward:9", 44, "NaN or infinite reward"),
+    ("nan_observation:9", 44, "NaN or infinite observation"),
+    ("nan_observation:14", 54, "NaN or infinite observation"),  # an episode's last
+]
+
+
+def test_a_faulty_env_fails_the_run_with_the_step_and_the_cause(alone, monkeypatch, capsys):
+    for fault, step, cause in FAULTS:
+        monkeypatch.setenv("TOY_FAULT", fault)
+        assert train("run", HER) == 1
+        message = capsys.readouterr().err.partition("error: ")[2]
+        assert f"failed at step {step}" in message and cause in message and "from step 40" in message
+        assert len(message.splitlines()) == 3
+        assert (info("run")["status"], info("run")["steps"]) == ("failed", step) and cause in info("run")["error"]
+        assert "Traceback" in Path("run/error.log").read_text()
     monkeypatch.delenv("TOY_FAULT")
     assert resume("run") == 0
     assert_same_run("run", alone)

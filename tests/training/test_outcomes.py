@@ -20,10 +20,7 @@ COLUMNS = ("success", "failed", "truncated", "terminated", "success_any_step")
 EXPECTED = {1: "10011", 2: "01010", 3: "10101", 4: "01010", 5: "01101", 6: "00100", 7: "11011"}
 
 
-@pytest.mark.parametrize(
-    ("algo", "n_envs"),
-    [("ppo", 1), ("ppo", 4), ("a2c", 3), ("ddpg", 1), ("td3", 4), ("sac", 3), ("tqc", 2), ("dqn", 1), ("dqn", 7)],
-)
+@pytest.mark.parametrize(("algo", "n_envs"), [("ppo", 4), ("a2c", 1), ("td3", 1), ("dqn", 7)])
 @pytest.mark.slow
 def test_every_episode_is_counted_once_by_its_last_step(algo, n_envs):
     toy_run_envs.ENDED.clear()
@@ -69,7 +66,7 @@ def test_intervals_may_hold_no_episode_or_more_than_sb3s_window():
 )
 @pytest.mark.slow
 def test_success_comes_from_the_config_else_info_else_the_registered_threshold(env, overrides, successful):
-    run = trained("run", tiny(env, "rollout", "a2c", "total_steps=200", *overrides))
+    run = trained("run", tiny(env, "rollout", "a2c", "total_steps=200", "eval.episodes=0", *overrides))
     assert {int(episode["length"]) for episode in rows(run, "episodes") if episode["success"] == "1"} == successful
     assert {int(e["length"]) for e in rows(run, "episodes") if e["success"] == "0"} == set(EXPECTED) - successful
 

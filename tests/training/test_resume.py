@@ -27,7 +27,7 @@ from tiny_runs import (
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training import signals, trainer
 
-HER = tiny("Point", "her", "ddpg", FAULTY)
+HER = tiny("Point", "her", "ddpg", FAULTY, "scene=null")
 HISTORY = ("pipeline.env.frame_stack={frames:2}", "pipeline.env.time_feature={}")
 CASES = {
     "rollout": tiny("Point", "rollout", "ppo", "algo.final_learning_rate=0", "algo.final_log_std=-1", *HISTORY),
@@ -67,7 +67,7 @@ def stop(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_signal_and_a_crash_leave_no_trace_in_the_result(case, stop):
-    overrides = [*CASES[case], FAULTY]
+    overrides = [*CASES[case], FAULTY, "scene=null"]
     assert stop("SIGTERM:23", overrides) == 143
     assert_logs_agree("run")
     assert stop("raise:25", overrides) == 1
@@ -122,15 +122,16 @@ def test_workers_give_the_same_run_also_overlapped_and_after_one_dies(stop, caps
     assert_same_run("run", trained("alone", overrides))
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"])
-def test_a_signal_saves_and_the_same_command_continues(name, stop, alone, monkeypatch, capsys):
+def test_each_signal_saves_and_the_same_command_continues(stop, alone, monkeypatch, capsys):
     monkeypatch.setattr(signals, "ECHO_SECONDS", 3600)  # both envs send it
-    number = getattr(signal, name)
-    handler = signal.getsignal(number)
-    assert stop(f"{name}:13", HER) == 128 + number
-    assert f"{name}: saved at step 30. To continue: graphher resume run" in capsys.readouterr().err
-    assert (info("run")["status"], RunFolder("run").checkpoint_step()) == ("interrupted", 30)
-    assert signal.getsignal(number) == handler
+    # A resumed env first replays its unfinished episode, which counts toward its fault.
+    for name, step in (("SIGINT", 20), ("SIGTERM", 40), ("SIGUSR1", 50), ("SIGUSR2", 60)):
+        number = getattr(signal, name)
+        handler = signal.getsignal(number)
+        assert stop(f"{name}:9", HER) == 128 + number
+        assert f"{name}: saved at step {step}. To continue: graphher resume run" in capsys.readouterr().err
+        assert (info("run")["status"], RunFolder("run").checkpoint_step()) == ("interrupted", step)
+        assert signal.getsignal(number) == handler
     assert_same_run(trained("run", HER), alone)
 
 
@@ -154,7 +155,7 @@ def test_a_signal_does_not_wait_for_a_slow_rollout(stop, monkeypatch):
 
 @pytest.mark.parametrize(("fault", "step"), [("SIGTERM:2", 80), ("SIGTERM:3", 120)])
 def test_an_evaluation_that_a_signal_cuts_short_is_done_again(fault, step, stop, alone):
-    overrides = tiny("Point", "her", "ddpg", "env.kwargs.faulty=evaluation")
+    overrides = tiny("Point", "her", "ddpg", "scene=null", "env.kwargs.faulty=evaluation")
     assert stop(fault, overrides) == 143
     assert (info("run")["steps"], info("run")["last_eval"]["step"]) == (step, step - 40)
     assert resume("run") == 0
@@ -181,13 +182,9 @@ def test_a_finished_run_is_left_as_it_is(run, capsys):
 
 def test_what_may_differ_is_taken_and_stored(stop, alone):
     assert stop("SIGTERM:13", [*HER, "total_steps=1000"]) == 143
-    assert resume("run", "total_steps=120", "checkpoint.every=10", "device=auto", "env.max_nodes=9", "logger=csv") == 0
+    changes = ("checkpoint.every=10", "device=auto", "env.max_nodes=9", "eval.workers=1", "logger=csv")
+    assert resume("run", "total_steps=80", *changes) == 0
     assert RunFolder("run").read_config()["checkpoint"]["every"] == 10
-    assert_same_run("run", alone)
-
-
-def test_a_changed_pass_mark_does_not_stop_a_requeued_run(stop, alone):
-    assert stop("SIGTERM:13", HER) == 143
     assert train("run", HER, "++pass_mark={success_rate:0.123}") == 0
     assert RunFolder("run").read_config()["pass_mark"]["success_rate"] == 0.123
     assert_same_run("run", alone)

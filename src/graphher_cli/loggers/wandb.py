@@ -38,7 +38,9 @@ def disabled_run(folder: str) -> Iterator[None]:
     """Within the block, `wandb.run` is a run that records nothing, unless the user has one open."""
     import wandb
 
-    with contextlib.nullcontext() if wandb.run else wandb.init(mode="disabled", dir=folder):
+    with contextlib.ExitStack() as stack:
+        if wandb.run is None:
+            stack.callback(wandb.init(mode="disabled", dir=folder).finish)  # Its own `__exit__` would leave it there.
         yield
 
 
