@@ -22,6 +22,7 @@ from tiny_runs import (
 
 import graphher_cli
 from graphher_cli.agent.saved_run import SavedRun
+from graphher_cli.algorithms import A2C
 from graphher_cli.cli.main import exit_status
 from graphher_cli.config.instantiating import instantiate
 from graphher_cli.errors import UsageError
@@ -31,6 +32,11 @@ NOISE = "stable_baselines3.common.noise"
 LINEAR = "_target_:stable_baselines3.common.utils.LinearSchedule,end_fraction:1"
 TIME_AWARE = "{_target_:gymnasium.wrappers.TimeAwareObservation}"
 TIME_LIMIT = "{_target_:gymnasium.wrappers.TimeLimit,max_episode_steps:3}"
+
+
+class OwnLoop(A2C):
+    def learn(self, *args, **kwargs):
+        return self
 
 
 def columns(algo="a2c", *more):
@@ -164,6 +170,8 @@ def test_variants_info_keys_and_sampled_actions_reach_logs_eval_and_report(capsy
         ("a2c", f"algo.action_noise={{_target_:{NOISE}.NormalActionNoise,sigma:1}}", "Unknown key 'algo.action_noise'"),
         ("sac", f"algo.action_noise={{_target_:{NOISE}.NormalActionNoise,sigma:[1,2,3]}}", "shape (2,)"),
         ("a2c", "policy.features_extractor_class=toy_part_envs.Encoder", "features_extractor_kwargs"),
+        ("a2c", f"algo._target_={__name__}.OwnLoop", "overrides learn"),
+        ("a2c", "env.wrappers=[{_target_:gymnasium.wrappers.NormalizeObservation}]", "NormalizeObservation"),
         ("a2c", "log.info_keys=[label]", "not one number"),
         ("a2c", "log.info_keys=[return]", "cannot name a column"),
         ("a2c", "eval.variants={other:{where:info}}", "eval.variants.other: The policy was trained with"),

@@ -154,11 +154,11 @@ def outcome(
 
 def judged_together(outcomes: list[Outcome], has_flag: bool = False) -> list[Outcome]:
     """Some envs give their flag only when they succeed. If this one has a flag, the episodes without it have failed."""
-    if has_flag or any(SEEN_KEY in result for result in outcomes):
-        return [without_flag(result) if result["success"] is None else result for result in outcomes]
+    if has_flag or any(SEEN_KEY in one for one in outcomes):
+        return [_as_failure(one) if one["success"] is None else one for one in outcomes]
     return outcomes
 
 
-def without_flag(result: Outcome) -> Outcome:
-    """The outcome of an episode that lacked the env's flag. The env's own `info["failed"]` stands."""
+def _as_failure(result: Outcome) -> Outcome:
+    """The env's own `info["failed"]` stands."""
     return result | {"success": 0, "failed": int(result["failed"] != 0), "success_any_step": 0}

@@ -11,8 +11,9 @@ import onnx
 import torch
 from gymnasium import spaces
 
-from graphher_cli.agent.agent import Agent, torch_threads
+from graphher_cli.agent.agent import Agent
 from graphher_cli.agent.saved_run import SavedRun
+from graphher_cli.agent.threads import torch_threads
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.errors import UsageError
 from graphher_cli.export.convert import convert, session

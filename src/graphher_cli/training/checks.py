@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 from graphher_cli.agent.agent import torch_threads
+from graphher_cli.algorithms.common import PipelineAlgorithm
 from graphher_cli.buffers.demonstrations import Demonstrations
 from graphher_cli.config import constructors
 from graphher_cli.config.capabilities import BUFFERS
@@ -174,6 +175,12 @@ def _check_options(settings: Settings, resuming: bool) -> None:
     if settings.logger.wandb is not None and not resuming:
         check_options(settings.logger.wandb)
     check_callbacks(settings)
+    algorithm = constructors.algorithm_class(settings.algo.name, settings.algo.target)
+    if algorithm.learn is not PipelineAlgorithm.learn:
+        raise UsageError(
+            f"{algorithm.__name__} overrides learn, which a run never calls. "
+            "Move that code into start_learning, collect or update."
+        )
     check_demo_options(settings)
     if settings.eval.video and not (settings.eval.episodes or resuming):
         raise UsageError("eval.video records evaluations, and eval.episodes=0 leaves none. Change one of them.")

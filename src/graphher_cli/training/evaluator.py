@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from graphher_cli.agent import evaluation
 from graphher_cli.agent.agent import Agent, saved_model
@@ -80,13 +81,13 @@ class Evaluator:
         with rng_kept():
             *expected, expected_last = self._random_steps()
             again = self._random_steps()
-            repeats = all(map(_close, expected, itertools.islice(again, len(expected))))
+            repeats = all(map(data_equivalence, expected, itertools.islice(again, len(expected))))
         if not repeats:  # It ignores its seed, as a real robot does.
             self._waits = True
             return
         reset_training_envs()
         with rng_kept():
-            self._waits = not _close(expected_last, next(again))
+            self._waits = not data_equivalence(expected_last, next(again))
         if self._waits and settings.n_envs > 1:
             raise UsageError("The envs move each other, so they share one robot or simulator. Set n_envs=1.")
         if self._waits:  # That last step has moved the training env too.
@@ -219,10 +220,6 @@ class Evaluator:
     def close(self) -> None:
         """Closes the workers, and the envs of the variants."""
         self._opened.close()
-
-
-def _close(first: dict[str, np.ndarray], second: dict[str, np.ndarray]) -> bool:
-    return all(np.allclose(first[key], values, rtol=1e-6, atol=1e-6) for key, values in second.items())
 
 
 def _is_best(result: Result, best: Result | None) -> bool:

@@ -11,7 +11,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from graphher_cli.algorithms.common import PipelineAlgorithm
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import GraphTooLarge, RunInterrupted
 from graphher_cli.runs.folder import RunFolder
@@ -107,8 +106,6 @@ class Trainer:
         self.log.open(self.info["id"])  # A callback may need the W&B run as soon as it is built.
         self.callbacks.callbacks = build_callbacks(self.settings.callbacks, self.folder.path)
         adapt_eval_envs(self.callbacks.callbacks, self.interface)
-        if type(self.model).learn is not PipelineAlgorithm.learn:
-            warn("A run never calls the algorithm's own learn. Override start_learning, collect or update instead.")
         self.model.start_learning(self.settings.total_steps - self.step, self.callbacks, reset_num_timesteps=False)
         if self._noise_and_callbacks:  # They are restored only now, because `start_learning` starts both afresh.
             noise, callbacks = self._noise_and_callbacks

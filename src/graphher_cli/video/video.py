@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from graphher_cli.agent.agent import torch_threads
 from graphher_cli.agent.saved_run import SavedRun
+from graphher_cli.agent.threads import torch_threads
 from graphher_cli.envs.outcomes import Outcome
 from graphher_cli.errors import RunFailed, UsageError
 from graphher_cli.runs.files import output_file
