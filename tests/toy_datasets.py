@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import h5py
 import minari
 import numpy as np
 from minari.data_collector import EpisodeBuffer
@@ -52,3 +53,12 @@ def stored(folder, env, episodes, **spaces):
     storage.update_episodes([EpisodeBuffer(**episode) for episode in episodes])
     storage.update_metadata({"dataset_id": "toy-v0", "minari_version": minari.__version__})
     return folder
+
+
+def rewrite(folder, key, change, seeds=True):
+    """Changes one array of each episode in place, and may erase the seeds."""
+    with h5py.File(Path(folder, "data", "main_data.hdf5"), "a") as file:
+        for episode in file.values():
+            episode[key][...] = change(episode[key][...])
+            if not seeds:
+                episode.attrs.pop("seed", None)

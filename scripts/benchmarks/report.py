@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 
 from graphher_cli.reports.report import write_report
+from graphher_cli.runs import FORMAT_VERSION
 
 TARGET_SECONDS = 20
 ROWS = 500
@@ -56,7 +57,7 @@ def write_run(folder: Path, env: str, buffer: str, rate: float, seed: int, rng: 
         "algo": {"name": "sac", "learning_rate": rate, **{f"option_{index}": index for index in range(50)}},
     }
     record = {
-        "format_version": 1,
+        "format_version": FORMAT_VERSION,
         "status": "finished",
         "steps": ROWS * INTERVAL,
         "train_seconds": seconds[-1],

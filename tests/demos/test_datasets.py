@@ -111,6 +111,7 @@ class RandomPolicy:
         ("Whispers-v0", {"action": "values", "pyg": True}, {}),
         ("Whispers-v0", {"action": "node"}, {"action": "node"}),
         ("Tanks-v0", {}, {}),
+        ("Shop-v0", {}, {}),
     ],
 )
 def test_episodes_are_read_as_the_same_real_steps_would_be_seen(env_id, kwargs, options, monkeypatch):
@@ -161,3 +162,15 @@ def test_a_failed_recording_leaves_no_dataset_and_a_dataset_is_never_overwritten
         write_dataset("set", env, lambda _: np.zeros(1), episodes=2)
     dataset = minari.MinariDataset("set/data")
     assert (dataset.total_steps, dataset.spec.env_spec.id) == (3, "Pendulum-v1")
+
+
+def test_minari_lists_and_loads_what_is_written_into_its_store(monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "store"))
+    env = gymnasium.make("Pendulum-v1", max_episode_steps=3)
+    for name in ("lab/pendulum/idle-v1", "lab/pendulum/idle-v2", "idle-v0"):
+        write_dataset(f"store/{name}", env, lambda _: np.zeros(1), episodes=1)
+        assert minari.load_dataset(name).id == name
+    with pytest.raises(UsageError, match="could not list it"):
+        write_dataset("store/lab/idle", env, lambda _: np.zeros(1), episodes=1)
+    assert set(minari.list_local_datasets()) == {"lab/pendulum/idle-v1", "lab/pendulum/idle-v2", "idle-v0"}
+    assert minari.namespace.list_local_namespaces() == ["lab", "lab/pendulum"]

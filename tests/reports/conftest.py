@@ -4,6 +4,8 @@ import json
 import pytest
 import yaml
 
+from graphher_cli.runs import FORMAT_VERSION
+
 
 @pytest.fixture
 def make_run(tmp_path):
@@ -16,7 +18,7 @@ def make_run(tmp_path):
         folder = tmp_path / "runs" / name
         folder.mkdir(parents=True)
         record = {
-            "format_version": 1,
+            "format_version": FORMAT_VERSION,
             "status": status,
             "steps": 100 * len(success),
             "train_seconds": 10.0 * len(success),

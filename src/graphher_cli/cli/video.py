@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
+from graphher_cli.config.limits import MAX_SIZES
 from graphher_cli.config.settings import Section, Seed
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.stdout import print_result
@@ -15,7 +16,7 @@ class VideoOptions(Section):
     """The command's `key=value` options, beside those that change the env."""
 
     out: str | None = None
-    episodes: PositiveInt = 3
+    episodes: Annotated[int, Field(gt=0, le=MAX_SIZES["eval.episodes"])] = 3
     seed: Seed | None = None
     model: Literal["best", "latest"] = "best"
     fps: Annotated[float, Field(ge=0.1, le=1000)] | None = None

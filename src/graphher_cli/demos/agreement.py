@@ -22,6 +22,8 @@ from graphher_cli.demos.writing import STOP, play
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.seeding import PROBING, episode_seed
 from graphher_cli.errors import UsageError, brief
+from graphher_cli.spaces.codec import row_features
+from graphher_cli.spaces.graphs import has_action_mask
 from graphher_cli.spaces.keys import COUNTS, MASK
 
 REPLAYS, REPLAY_STEPS = 8, 12
@@ -81,16 +83,18 @@ class Replayer:
 
     def _allowed(self, action: Any, observation: Any) -> Any:
         """From another start, a graph may have another size, and a mask may rule the action out."""
-        space, seen = self.action_space, self._interface.encode([observation])
+        space: Any = self.action_space
+        seen = self._interface.encode([observation])
         if isinstance(space, spaces.Sequence) and COUNTS in seen and len(action):
             rows = np.resize(action, (seen[COUNTS][0, 0], *np.shape(action)[1:]))
             return rows if space.stack else tuple(rows)
-        if not isinstance(space, spaces.Discrete):
-            return np.array(action, space.dtype)
-        choices = seen[COUNTS][0, 0] if self._interface.action == "node" and COUNTS in seen else space.n
-        mask = seen.get(MASK, np.zeros(0)).ravel()
-        choice = action - space.start
-        return int(action) if choice < choices and (len(mask) != choices or mask[choice]) else STOP
+        if self._interface.action == "node" and COUNTS in seen:
+            node = action - space.start
+            if node >= seen[COUNTS][0, 0] or (MASK in seen and not seen[MASK].ravel()[node]):
+                return STOP
+        elif has_action_mask(self._interface.codec.space) and (row_features(space, [action]) > seen[MASK]).any():
+            return STOP
+        return int(action) if isinstance(space, spaces.Discrete) else np.array(action, space.dtype)
 
 
 def require_agreement(sample: Sequence[RawEpisode], replayer: Replayer, jpeg: bool) -> None:
@@ -108,14 +112,15 @@ def require_agreement(sample: Sequence[RawEpisode], replayer: Replayer, jpeg: bo
     replayed = [table.values(episode) for episode in first]
     pairs = [_aligned(table.values(picked[index]), replayed[index]) for index in unique]
     ranges, gaps = table.ranges(np.vstack(replayed)), np.array([_gap(*pair) for pair in pairs])
-    slack = TOLERANCE * ranges + EXACT * np.abs(np.vstack(replayed)).max(0)
-    if not (differs := _mostly(gaps > slack)).any():
+    rounding = EXACT * np.abs(np.vstack(replayed)).max(0)
+    if not (differs := _mostly(gaps > TREMBLING * ranges + rounding)).any():
         return
     _refuse(_copied_columns(pairs, differs, ranges, table.names), table)
 
     same_start = np.array([np.allclose(recorded[0], real[0], EXACT, EXACT * ranges) for recorded, real in pairs])
     second = replayer.round(picked, seeded=bool(_mostly(same_start)), again=True)
     noise = np.max([_gap(*_aligned(*pair)) for pair in zip(replayed, map(table.values, second), strict=True)], axis=0)
+    slack = TOLERANCE * ranges + rounding
     if (repeats := (noise <= slack).all()) or same_start.sum() >= FEW:
         strays = _mostly(same_start[:, None] & (gaps > slack + MARGIN * noise))
         strays[-1] &= repeats  # Under noise, a sparse reward may differ although the replays never showed that.
@@ -250,9 +255,8 @@ def _steps(episodes: Iterable[tuple[int, RawEpisode]], table: _Columns, action_s
     parts = []
     for index, episode in episodes:
         values = table.values(episode)
-        actions = _flattened(episode.actions, (ROWS,) if isinstance(action_space, spaces.Sequence) else ())
-        if isinstance(action_space, spaces.Discrete):
-            actions = 1.0 * (actions == action_space.start + np.arange(action_space.n))
+        per_node = isinstance(action_space, spaces.Sequence)
+        actions = _flattened(episode.actions, (ROWS,)) if per_node else row_features(action_space, episode.actions[()])
         moving = np.abs(actions).max(1) >= TOLERANCE * np.abs(actions).max()  # People pause before they begin.
         steps = _Steps(values[:-1], actions, values[1:], np.full(len(actions), index), moving * moving.cumsum())
         parts.append(steps.where(np.arange(len(actions))[moving.argmax() :][:REPLAY_STEPS]))

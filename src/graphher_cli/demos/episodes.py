@@ -13,8 +13,8 @@ from graphher_cli.demos.layout import LENGTH, ROWS, Leaves, bounds, unpack
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.pipelines import Call
 from graphher_cli.spaces.casting import read_value
-from graphher_cli.spaces.codec import Arrays, key_of, walk
-from graphher_cli.spaces.graphs import NodeChoice, Rows, has_graph, ranges, row_shape, to_tensor
+from graphher_cli.spaces.codec import Arrays, key_of, row_features, walk
+from graphher_cli.spaces.graphs import NodeChoice, Rows, has_action_mask, has_graph, ranges, row_shape, to_tensor
 from graphher_cli.spaces.keys import ACTION, COUNTS, MASK
 from graphher_cli.spaces.record_layout import LEAF_TYPES
 
@@ -161,7 +161,7 @@ def _policy_actions(interface: EnvInterface, stored: Leaves, observations: Array
         require_all(restored, given, ACTIONS, problem, counts, "A piece of your own needs an `inverse` method.")
         _require_within(interface.action_space, actions, counts, "Widen pipeline.action, or record gentler actions.")
     if not isinstance(interface.action_space, spaces.Box):
-        _require_allowed(interface.action_space, actions := actions.astype(np.int64), observations)
+        _require_allowed(interface, actions := actions.astype(np.int64), observations)
         return actions.reshape(len(actions), -1)
     low, high = row_bounds(interface.action_space)
     scaled = 2 * (actions - low) / np.where(high > low, high - low, 1) - 1
@@ -190,15 +190,16 @@ def _require_within(space: spaces.Space, actions: np.ndarray, counts: np.ndarray
         require_all(within, actions, ACTIONS, problem, counts, fix)
 
 
-def _require_allowed(space: spaces.Space, actions: np.ndarray, observations: Arrays) -> None:
+def _require_allowed(interface: EnvInterface, actions: np.ndarray, observations: Arrays) -> None:
     """Refuses the choice of a node that is not there, and any choice that the mask rules out."""
-    if isinstance(space, NodeChoice):
+    if isinstance(space := interface.action_space, NodeChoice):
         sizes = observations[COUNTS][:-1, 0]
         require_all(actions < sizes, actions, ACTIONS, "which is no node of that step's graph")
-    elif isinstance(space, spaces.Discrete) and MASK in observations and observations[MASK].shape[1:] == (space.n,):
-        sizes = np.full(len(actions), space.n)
+        if MASK not in observations:
+            return
+        allowed = observations[MASK].ravel()[sizes.cumsum() - sizes + actions] != 0
+    elif has_action_mask(interface.observation_space):
+        allowed = (row_features(space, actions) <= (observations[MASK][:-1] != 0)).all(1)
     else:
         return
-    if MASK in observations:
-        allowed = observations[MASK].ravel()[sizes.cumsum() - sizes + actions] != 0
-        require_all(allowed, actions, ACTIONS, f"which that step's '{MASK}' rules out")
+    require_all(allowed, actions.reshape(len(actions), -1)[:, 0], ACTIONS, f"which that step's '{MASK}' rules out")

@@ -29,9 +29,9 @@ from graphher_cli.demos.layout import (
 )
 from graphher_cli.demos.writing import STOP, play
 from graphher_cli.envs.interface import EnvInterface
-from graphher_cli.envs.masks import ObservedMask
+from graphher_cli.envs.masks import MASKS, ObservedMask
 from graphher_cli.errors import UsageError, brief
-from graphher_cli.spaces.codec import Path
+from graphher_cli.spaces.codec import Path, contains_graph, row_features
 from graphher_cli.spaces.graphs import Rows, row_shape
 from graphher_cli.spaces.keys import MASK, OBSERVATION
 from graphher_cli.spaces.record_layout import LEAF_TYPES
@@ -78,9 +78,12 @@ def _readings(stored: Dataset, env: gymnasium.Env, interface: EnvInterface, clip
     # Actions that are to be clipped may also be declared with wider bounds.
     for same_bounds in (True, False) if clip_actions else (True,):
         for layer in _layers(env):
+            observed = layer.observation_space
+            if layer is env and contains_graph(observed):  # The interface knows the kinds of a `HeteroData`.
+                observed = interface.env_observation_space
             acted = given_action_space(interface, layer.action_space)
             try:
-                _require_same_space("observations", stored.observation_space, layer.observation_space, False)
+                _require_same_space("observations", stored.observation_space, observed, False)
                 _require_same_space("actions", stored.action_space, acted, same_bounds)
             except Misfit as misfit:
                 misfits.append(misfit)
@@ -202,10 +205,10 @@ def _with_masks(
 ) -> RawEpisode:
     """Adds the masks of the episode's infos, or else those that the env gives when it plays the episode again."""
     observations = episode.observations
-    if not isinstance(env.env.observation_space, spaces.Dict):
+    if not isinstance(plain_space(env.env.observation_space), spaces.Dict):
         observations = {(OBSERVATION, *path): values for path, values in observations.items()}
     episode = episode._replace(observations=observations)
-    masks = episode.infos.get(MASK)
+    masks = episode.infos.get(MASK, episode.infos.get(MASKS))
     if np.shape(masks) != (len(episode.rewards) + 1, spaces.flatdim(env.action_space)):
         if episode.number not in replayed:
             replayed[episode.number] = _replayed_masks(env.action_space, replayer, episode)
@@ -215,8 +218,8 @@ def _with_masks(
 
 def _replayed_masks(space: Any, replayer: agreement.Replayer, episode: RawEpisode) -> np.ndarray:
     """From where the env takes another course, only the demonstrated action is known to be allowed."""
-    actions = episode.actions[()] - space.start
-    masks = np.eye(space.n, dtype=np.int8)[np.append(actions, actions[-1])]
+    actions = episode.actions[()]
+    masks = row_features(space, np.concatenate([actions, actions[-1:]]), np.int8)
     if episode.seed is not None:
         again = replayer.play(episode, episode.seed, len(actions)).observations
         for step, mask in enumerate(again[MASK,]):

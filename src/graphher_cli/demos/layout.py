@@ -84,7 +84,7 @@ def bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
 def pack(space: spaces.Space, values: Sequence[Any], path: Path = ()) -> Leaves:
     """One value of `space` for each step, as stored arrays. Rows are padded to the longest among these steps."""
     if isinstance(space, spaces.Graph):
-        values = [spaces.GraphInstance(*graph_parts(graph))._asdict() for graph in values]
+        values = [spaces.GraphInstance(*graph_parts(graph, space))._asdict() for graph in values]
         space = spaces.Dict(_graph_sequences(space))  # type: ignore[arg-type]
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = (pack(child, [value[name] for value in values], (*path, name)) for name, child in members(space))

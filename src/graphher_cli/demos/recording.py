@@ -6,7 +6,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
 
 from graphher_cli.agent.agent import Agent
 from graphher_cli.agent.evaluation import require_finite
@@ -14,6 +13,7 @@ from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.threads import torch_threads
 from graphher_cli.demos.episodes import given_action_space, row_bounds
 from graphher_cli.demos.writing import write_dataset
+from graphher_cli.envs.masks import random_action
 from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, SuccessRule, judged_together
 from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.pipelines import Call
@@ -58,11 +58,14 @@ class NoisyPolicy:
             return (rows + rng.normal(0, self._noise, rows.shape) * (high - low) / 2).clip(low, high).astype(rows.dtype)
         if rng.random() >= self._noise:
             return rows
-        if not isinstance(space, spaces.Discrete):
+        if self._policy.per_node:
             return rng.integers(low, high, rows.shape, endpoint=True).astype(rows.dtype)
-        count = observation[COUNTS][0, 0] if isinstance(space, NodeChoice) else space.n
-        mask = observation.get(MASK, np.zeros(0)).ravel()
-        return rng.choice(np.flatnonzero(mask) if len(mask) == count and mask.any() else count, 1)
+        if isinstance(space, NodeChoice):
+            allowed = np.flatnonzero(observation.get(MASK, ()))
+            return rng.choice(allowed if len(allowed) else observation[COUNTS][0, 0], 1)
+        space.seed(int(rng.integers(2**32)))
+        first = {key: values[0] for key, values in observation.items() if key == MASK}
+        return np.array([random_action(space, self._interface.observation_space, first)])
 
 
 class _KeptOutcomes(OutcomeRecorder):

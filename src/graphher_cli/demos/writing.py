@@ -19,6 +19,7 @@ from graphher_cli.demos.layout import Leaves, info_columns, leaf_spaces, nest, p
 from graphher_cli.envs.seeding import RECORDING, episode_seed
 from graphher_cli.envs.vector.slot import snapshot
 from graphher_cli.errors import UsageError
+from graphher_cli.spaces.codec import contains_graph, with_kinds
 from graphher_cli.spaces.graphs import Rows
 from graphher_cli.spaces.records import RecordSpace
 
@@ -45,6 +46,8 @@ def write_dataset(
     minari, out = import_minari(), Path(out).expanduser()
     dataset_id = _dataset_id(out)
     observed, acted = plain_space(env.observation_space), env.action_space if action_space is None else action_space
+    if contains_graph(observed):  # Only a reset shows the kinds of a `HeteroData`.
+        observed = with_kinds(observed, [env.reset(seed=0)[0]])
     stored = [stored_space(space, {}) for space in (observed, acted)]
     leaves = [leaf for space in stored for leaf in leaf_spaces(space)]
     if slashed := [name for path, _ in leaves for name in path if "/" in str(name)]:
@@ -112,7 +115,7 @@ def play(
         rewards.append(np.asarray(reward, float).item())
     is_last = np.arange(len(rewards)) == len(rewards) - 1
     return RawEpisode(
-        pack(plain_space(space), observations),
+        pack(with_kinds(plain_space(space), observations[:1]), observations),
         pack(acted, actions),
         np.array(rewards),
         is_last & bool(terminated),

@@ -90,7 +90,7 @@ def read_runs(directories: Sequence[Path]) -> list[Run]:
         name = printable(shown.relative_to(root).as_posix())
         try:
             runs.append(_read_run(RunFolder(real), name))
-        except (ValueError, TypeError, AttributeError) as error:  # UsageError is a ValueError
+        except (ValueError, TypeError, AttributeError, LookupError) as error:  # UsageError is a ValueError
             runs.append(Run(name, notes=[_one_line(str(error).replace(f"{real}{os.sep}", ""))]))
     if all(run.status == "unreadable" for run in runs):
         reasons = "".join(f"\n  {run.name}: {run.notes[0]}" for run in runs[:5])
