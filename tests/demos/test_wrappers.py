@@ -6,9 +6,8 @@ import pytest
 from gymnasium import spaces, wrappers
 from toy_datasets import read, rewrite
 
-from graphher_cli.config.environment import build_env
-from graphher_cli.config.settings import EnvSettings
 from graphher_cli.demos import write_dataset
+from graphher_cli.envs.goal_wrapper import GoalWrapper, Place
 from graphher_cli.envs.masks import with_observed_mask
 from graphher_cli.errors import UsageError
 
@@ -36,8 +35,8 @@ class Cart(gymnasium.Env):
 gymnasium.register("Cart-v0", Cart, max_episode_steps=8)
 
 
-def cart(**settings):
-    return build_env(EnvSettings(name="gym", id="Cart-v0", **settings), seed=0)
+def cart():
+    return gymnasium.make("Cart-v0", disable_env_checker=True)
 
 
 class Steering:
@@ -63,14 +62,15 @@ def doubled(env):
     return wrappers.TransformObservation(env, lambda seen: seen | {"state": 2 * seen["state"]}, env.observation_space)
 
 
-GOAL = {"achieved": {"key": "state", "columns": [0]}, "desired": {"key": "state", "columns": [1]}, "tolerance": 0.1}
+def with_goal(desired):
+    return GoalWrapper(cart(), Place("state", columns=[0]), desired, tolerance=0.1)
 
 
 @pytest.mark.parametrize(
     ("build", "scale"),
     [
-        (lambda: cart(goal=GOAL), 1),
-        (lambda: cart(goal=GOAL | {"desired": {"info": "target"}}, drop_keys=["clock"]), 1),
+        (lambda: with_goal(Place("state", columns=[1])), 1),
+        (lambda: wrappers.FilterObservation(with_goal(Place(info="target")), ["achieved_goal", "desired_goal"]), 1),
         (lambda: wrappers.FrameStackObservation(wrappers.FlattenObservation(cart()), 3), 1),
         (lambda: wrappers.RescaleAction(cart(), np.float32(-1), np.float32(1)), 0.5),
         (lambda: doubled(cart()), 1),  # These two leave the spaces as they are.
@@ -97,7 +97,11 @@ def peeking(env):
 @pytest.mark.parametrize(
     ("wrap", "message"),
     [
-        (lambda env: wrappers.FlattenObservation(Repeating(env)), "cannot pass through"),
+        (lambda env: wrappers.FlattenObservation(Repeating(env)), "disagrees"),
+        (
+            lambda env: GoalWrapper(env, Place("state", columns=[0]), Place(info="at", columns=[0]), 0.1),
+            "cannot pass through",
+        ),
         (peeking, "reads the simulator"),
     ],
 )

@@ -57,9 +57,9 @@ class Replayer:
     def round(self, episodes: Sequence[RawEpisode], seeded: bool, again: bool = False) -> list[RawEpisode]:
         """Replays each episode, from its own seed if `seeded`. The round that is played `again` has other noise."""
         if again not in self._rounds:
+            fresh = [episode_seed(0, PROBING, 1 + (again and not seeded), index) for index in range(len(episodes))]
             seeds = [
-                episode.seed if seeded and episode.seed is not None else episode_seed(0, PROBING, 1 + again, index)
-                for index, episode in enumerate(episodes)
+                one.seed if seeded and one.seed is not None else seed for one, seed in zip(episodes, fresh, strict=True)
             ]
             self._rounds[again] = [self.play(*pair, REPLAY_STEPS, again) for pair in zip(episodes, seeds, strict=True)]
         return self._rounds[again]
@@ -118,7 +118,7 @@ def require_agreement(sample: Sequence[RawEpisode], replayer: Replayer, jpeg: bo
     _refuse(_copied_columns(pairs, differs, ranges, table.names), table)
 
     same_start = np.array([np.allclose(recorded[0], real[0], EXACT, EXACT * ranges) for recorded, real in pairs])
-    second = replayer.round(picked, seeded=bool(_mostly(same_start)), again=True)
+    second = replayer.round(picked, seeded=sample[0].seed is not None and bool(_mostly(same_start)), again=True)
     noise = np.max([_gap(*_aligned(*pair)) for pair in zip(replayed, map(table.values, second), strict=True)], axis=0)
     slack = TOLERANCE * ranges + rounding
     if (repeats := (noise <= slack).all()) or same_start.sum() >= FEW:
@@ -335,7 +335,7 @@ def _require_changing(sample: Sequence[RawEpisode], replays: Sequence[RawEpisode
     for path in still:
         # A flag or a count may well stand still for a good demonstrator alone.
         suspect = len(still) == len(leaves) or (leaves[path].dtype.kind == "f" and leaves[path][0].size > 1)
-        if (suspect or _is_picture(leaves, path)) and np.mean(changes(replays, path) or 0) > 0.75:
+        if (suspect or _is_picture(leaves, path)) and _mostly(changes(replays, path) or [False]):
             raise Misfit(
                 f"{key_name('observations', path)} never changes within an episode, although it does in the env. "
                 "Minari's collector stores only the last value of an array that the env reuses, and a wrapper that "

@@ -133,7 +133,7 @@ def unpack(space: spaces.Space, leaves: Leaves, indices: Sequence[Any], path: Pa
 def info_columns(infos: Sequence[Mapping[Any, Any]], left_out: set[str], prefix: str = "") -> dict[str, Any]:
     """A column for each key that holds numbers of one shape, or text. The others are added to `left_out`.
 
-    Where a step lacks a key, as a reset often does, the column has zeros.
+    Where a step lacks a key, the column has zeros. But numbers that the reset gave, such as a goal, hold until replaced.
     """
     columns: dict[str, Any] = {}
     for key in dict.fromkeys(key for info in infos for key in info):
@@ -148,6 +148,8 @@ def info_columns(infos: Sequence[Mapping[Any, Any]], left_out: set[str], prefix:
         elif (numbers := _numbers(list(values.values()))) is not None:
             columns[key] = np.zeros((len(infos), *numbers.shape[1:]), numbers.dtype)
             columns[key][list(values)] = numbers
+            if 0 in values:
+                columns[key] = numbers[np.searchsorted(list(values), np.arange(len(infos)), "right") - 1]
         else:
             left_out.add(f"{prefix}{key}")
     return columns
