@@ -128,7 +128,6 @@ def round_trip() -> None:
 MEASURED = """
 import resource, sys, time
 import minari
-from graphher_cli.composing.composer import Composer
 from graphher_cli.training import checks, demonstrations
 
 def timed(function):

@@ -9,7 +9,7 @@ from toy_datasets import episodes_of, stored, to_goal
 from toy_goal_envs import Puck
 
 from graphher_cli.buffers import HindsightReplayBuffer
-from graphher_cli.composing.composer import Composer
+from graphher_cli.config.request import Request
 from graphher_cli.training.checks import check
 
 
@@ -38,8 +38,8 @@ gymnasium.register("Echoing-v0", Echoing, max_episode_steps=20)
 def loaded(*overrides):
     stored("set", env := gymnasium.make("Echoing-v0"), episodes_of(env, lambda seen: to_goal(seen) / 5, count=10))
     task = ["env=gym", "env.id=Echoing-v0", "buffer=her", "scene=null", "demos.source=set", "policy=mlp"]
-    with check(Composer().settings([*task, *overrides])) as checked:
-        return checked.demonstrations, checked.interface
+    with check(Request.parse([*task, *overrides]).draft()) as checked:
+        return checked.demonstrations, checked.task.interface
 
 
 @pytest.mark.slow

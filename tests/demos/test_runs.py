@@ -17,6 +17,7 @@ from graphher_cli.algorithms import off_policy
 from graphher_cli.cli.main import exit_status
 from graphher_cli.envs.factory import make_env
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
+from graphher_cli.reports import figures
 
 DEMOS = ("demos.source=set", "demos.pretrain_updates=6", "scene=null")
 SHORT = ("total_steps=40", "eval.episodes=1", "scene=null")
@@ -47,6 +48,7 @@ def test_record_writes_the_envs_own_steps_of_episodes_that_no_evaluation_plays(c
         assert set(episode.infos) == {"is_success"} and episode.truncations.tolist() == [False] * 6 + [True]
     first, second = (record("run", f"out={name}", "episodes=2", "noise=2")[0].actions for name in "bc")
     assert (first == second).all() and (first != dataset[0].actions).all() and np.abs(first).max() == 0.5
+    assert exit_status(["record", "run", "out=d", f"episodes={10**12}"]) == 2 and not Path("d").exists()
     assert exit_status(["record", "run"]) == exit_status(["record", "run", "out=b"]) == 2
 
 
@@ -106,6 +108,7 @@ def test_a_run_that_died_before_any_checkpoint_starts_again_from_its_own_copy(mo
     assert "demonstrations.npz' is missing or damaged" in capsys.readouterr().err
 
     trained("runs/without", overrides, "demos.source=null")
+    monkeypatch.setattr(figures, "write_figures", lambda *_: {})
     assert exit_status(["report", "runs"]) == 0
     assert "Demonstrated steps" in capsys.readouterr().out
     with Path("report/summary.csv").open() as file:

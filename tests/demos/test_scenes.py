@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from cube_controller import TowerBuilder
 
-from graphher_cli.composing.composer import Composer
 from graphher_cli.config.constructors import buffer_constructor
+from graphher_cli.config.request import Request
 from graphher_cli.demos import write_dataset
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.factory import make_env
@@ -28,22 +28,22 @@ def push(observation):
     return (move / 30 * (np.linalg.norm(goal - disc) > 20)).clip(-1, 1).astype(np.float32)
 
 
-def pusher_settings(controller, *more):
-    write_dataset("set", make_env(PUSHER), controller, episodes=20)
-    return Composer().settings(["env=gym", f"env.id={PUSHER}", "buffer=her", "demos.source=set", *more])
+def searched(controller):
+    write_dataset("set", make_env(PUSHER), controller, episodes=10)
+    with check(Request.parse(["env=gym", f"env.id={PUSHER}", "buffer=her", "demos.source=set"]).draft()) as checked:
+        return checked.settings.scene, checked.task.scene_search.steps
 
 
 def test_a_scene_is_found_in_demonstrations_without_a_step():
-    settings = pusher_settings(push)
-    scene = settings.scene
-    assert (settings.scene_search.steps, scene["found_in"], scene["in_demonstrations"]) == (0, 1000, True)
+    scene, steps = searched(push)
+    assert (steps, scene["found_in"], scene["in_demonstrations"]) == (0, 500, True)
     assert (scene["tolerance"], scene["effector"]["position"], scene["mirrors"]) == (40, [0, 1], {"x": 500, "y": 500})
 
 
 def test_trials_find_the_scene_where_the_demonstrations_never_move_the_object():
-    settings = pusher_settings(lambda _: np.zeros(2, np.float32))
-    assert settings.scene_search.steps == settings.scene["found_in"] > 0
-    assert "in_demonstrations" not in settings.scene
+    scene, steps = searched(lambda _: np.zeros(2, np.float32))
+    assert steps == scene["found_in"] > 0
+    assert "in_demonstrations" not in scene
 
 
 @pytest.mark.slow
@@ -51,10 +51,10 @@ def test_towers_are_divided_and_credited_as_real_episodes_and_judged_by_the_envs
     env = make_env("graphher/FetchStack-v0", {"n_objects": 2})
     write_dataset("set", env, TowerBuilder(), episodes=2)
     task = ["env=fetch_stack", "env.kwargs.n_objects=2", "buffer=her", "++pipeline.action.rescale_action=null"]
-    settings = Composer().settings([*task, "demos.source=set"])
-    with check(settings) as checked:
-        demonstrations, adapted = checked.demonstrations, AdaptedEnv(env, checked.interface)
-    buffer_class, options = buffer_constructor(settings.buffer, None)
+    draft = Request.parse([*task, "demos.source=set"]).draft()
+    with check(draft) as checked:
+        demonstrations, adapted = checked.demonstrations, AdaptedEnv(env, checked.task.interface)
+    buffer_class, options = buffer_constructor(checked.settings.buffer, None)
     buffer = buffer_class(1000, adapted.observation_space, adapted.action_space, env=env, device="cpu", **options)
     dataset = minari.MinariDataset("set/data")
     for episode, metadata in zip(dataset, dataset.storage.get_episode_metadata(range(2)), strict=True):
@@ -73,8 +73,8 @@ def test_towers_are_divided_and_credited_as_real_episodes_and_judged_by_the_envs
         np.testing.assert_allclose(shown[key], values, atol=1e-6, err_msg=key)
 
     with h5py.File(Path("set/data/main_data.hdf5"), "a") as file:
-        file["episode_1/rewards"][:30] = -1  # This is the reward of the one cube in focus.
-    with pytest.raises(UsageError, match=r"episode 1: 'rewards' holds -1 at step 0, .* gives -2"), check(settings):
+        file["episode_1/rewards"][15:20] = -1  # This is the reward of the one cube in focus.
+    with pytest.raises(UsageError, match=r"episode 1: 'rewards' holds -1 at step 15, .* gives -2"), check(draft):
         pass
 
 

@@ -6,10 +6,12 @@ import pytest
 from gymnasium import spaces, wrappers
 from toy_datasets import read, rewrite
 
+from graphher_cli.config.request import Request
 from graphher_cli.demos import write_dataset
 from graphher_cli.envs.goal_wrapper import GoalWrapper, Place
 from graphher_cli.envs.masks import with_observed_mask
 from graphher_cli.errors import UsageError
+from graphher_cli.training.checks import check
 
 
 class Cart(gymnasium.Env):
@@ -17,6 +19,9 @@ class Cart(gymnasium.Env):
 
     observation_space = spaces.Dict(state=spaces.Box(-9, 9, (2,)), clock=spaces.Box(0, 9, (1,)))
     action_space = spaces.Box(-2, 2, (1,))
+
+    def __init__(self, crashes=False):
+        self.crashes = crashes
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -26,7 +31,7 @@ class Cart(gymnasium.Env):
     def step(self, action):
         self.state[0] += 0.25 * np.clip(action[0], -2, 2)
         self.time += 1
-        return self.observe(), -abs(self.state[0] - self.state[1]), False, False, {}
+        return self.observe(), -abs(self.state[0] - self.state[1]), self.crashes and self.time == 3, False, {}
 
     def observe(self):
         return {"state": self.state.astype(np.float32), "clock": np.float32([self.time])}
@@ -35,8 +40,8 @@ class Cart(gymnasium.Env):
 gymnasium.register("Cart-v0", Cart, max_episode_steps=8)
 
 
-def cart():
-    return gymnasium.make("Cart-v0", disable_env_checker=True)
+def cart(**kwargs):
+    return gymnasium.make("Cart-v0", disable_env_checker=True, **kwargs)
 
 
 class Steering:
@@ -147,3 +152,15 @@ def test_masks_come_from_playing_an_episode_again_or_else_allow_only_its_action(
         at, masks = episode.observations["observation"][:-1, 0], episode.observations["action_mask"][:-1]
         true_masks = np.column_stack([at > 0, at > -1, at < 3])
         np.testing.assert_array_equal(masks, true_masks if seeds else np.eye(3)[episode.actions[:, 0]])
+
+
+def test_without_hindsight_a_demonstrated_crash_is_charged_as_a_real_one():
+    goal = {
+        "achieved": {"key": "state", "columns": [0]},
+        "desired": {"key": "state", "columns": [1]},
+        "tolerance": 0.01,
+    }
+    write_dataset("set", cart(crashes=True), lambda _: np.float32([2]), episodes=1)
+    task = ["env.id=Cart-v0", "env.kwargs.crashes=true", f"env.goal={goal}".replace("'", ""), "scene=null"]
+    with check(Request.parse([*task, "buffer=replay", "algo.gamma=0.9", "demos.source=set"]).draft()) as checked:
+        assert checked.demonstrations.returns.tolist() == pytest.approx([-2 - 1 / (1 - 0.9)])

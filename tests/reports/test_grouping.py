@@ -62,8 +62,8 @@ def test_a_piece_without_options_sets_a_group_apart(make_run, labels):
     assert labels() == {"bit_flip": ["pipeline.input.normalise=null", "pipeline.input.normalise=on"]}
 
 
-def test_a_key_that_a_later_release_added_does_not_split_a_group_while_it_is_off(make_run, labels):
+def test_a_key_that_is_left_out_counts_as_its_default(make_run, labels):
     make_run("old")
-    make_run("new", scene=None, eval={"in_training_env": False})
+    make_run("new", scene=None, eval={"in_training_env": False}, demos={"share": 0.25})
     make_run("on", scene=None, eval={"in_training_env": True})
     assert labels() == {"bit_flip": ["eval.in_training_env=false", "eval.in_training_env=true"]}

@@ -115,6 +115,7 @@ def test_a_graph_task_makes_a_gif_without_gl_also_on_a_larger_graph(no_gl):
 
 
 @pytest.mark.slow
+@pytest.mark.gl
 def test_mujoco_is_drawn_without_a_display():
     run = graphher_cli.train(["env=fetch_reach", "buffer=rollout", "env.max_episode_steps=2", *BRIEF])
     assert exit_status(["video", str(run), "episodes=1", "fps=1"]) == 0
@@ -169,6 +170,7 @@ def test_failures_name_their_cause_and_keep_the_last_video(capsys):
     for arguments, status, message in [
         ([lamp, "out=out/a.avi"], 2, "ends in .mp4 or .gif"),
         ([lamp, "episodes=0"], 2, "episodes=0"),
+        ([lamp, f"episodes={10**12}"], 2, "episodes=1"),
         ([blind, "out=out/a.mp4"], 2, "render_mode argument"),
         ([lamp, "out=out/a.mp4", "env.kwargs.fault=blank"], 2, "render() gave None"),
         ([lamp, "out=out/a.mp4", "env.kwargs.fault=crash"], 1, "OSError: the bulb blew"),

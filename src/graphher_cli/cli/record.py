@@ -1,13 +1,13 @@
 """`graphher record`: writes a run's episodes as a Minari dataset."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import NonNegativeFloat
 
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
-from graphher_cli.config.limits import MAX_SIZES
-from graphher_cli.config.settings import Section, Seed
+from graphher_cli.config.sections import Section
+from graphher_cli.config.settings import Episodes, Seed
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.stdout import print_result
@@ -17,7 +17,7 @@ class RecordOptions(Section):
     """The command's `key=value` options, beside those that change the env."""
 
     out: str | None = None
-    episodes: Annotated[int, Field(gt=0, le=MAX_SIZES["eval.episodes"])] = 100
+    episodes: Episodes = 100
     noise: NonNegativeFloat = 0.0
     seed: Seed | None = None
     model: Literal["best", "latest"] = "best"

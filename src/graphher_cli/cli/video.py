@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
-from graphher_cli.config.limits import MAX_SIZES
-from graphher_cli.config.settings import Section, Seed
+from graphher_cli.config.sections import Section
+from graphher_cli.config.settings import Episodes, Seed
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.stdout import print_result
 
@@ -16,7 +16,7 @@ class VideoOptions(Section):
     """The command's `key=value` options, beside those that change the env."""
 
     out: str | None = None
-    episodes: Annotated[int, Field(gt=0, le=MAX_SIZES["eval.episodes"])] = 3
+    episodes: Episodes = 3
     seed: Seed | None = None
     model: Literal["best", "latest"] = "best"
     fps: Annotated[float, Field(ge=0.1, le=1000)] | None = None
@@ -29,8 +29,7 @@ def run(arguments: list[str]) -> None:
     config = with_env_overrides(folder.read_config(), values)
     options = VideoOptions.checked(values)
     from graphher_cli.agent.saved_run import SavedRun
-    from graphher_cli.video.camera import verdict
-    from graphher_cli.video.video import write_video
+    from graphher_cli.video.camera import verdict, write_video
 
     out = folder.path / "video.mp4" if options.out is None else Path(options.out).expanduser()
     saved = SavedRun(path, options.model, config)

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from graphher_cli.buffers.table import join
-from graphher_cli.demos.dataset import RECORD_AGAIN, Dataset, Misfit, RawEpisode, naming, open_dataset, require_all
+from graphher_cli.demos.dataset import RECORD_AGAIN, Dataset, Misfit, RawEpisode, naming, require_all
 from graphher_cli.demos.layout import LENGTH, ROWS, Leaves, bounds, unpack
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.pipelines import Call
@@ -64,7 +64,6 @@ def given_action_space(interface: EnvInterface, declared: spaces.Space | None = 
 
 def read_episodes(dataset: Dataset, interface: EnvInterface) -> Iterator[Episode]:
     """The episodes of what `fit_dataset` gave. Raises `UsageError` at the first bad one, naming it and the key."""
-    dataset = open_dataset(dataset) if isinstance(dataset, str) else dataset
     for group in _groups(_encoded(dataset, interface)):
         for (raw, encoded), (observations, added) in zip(group, _through_env_pipeline(group, interface), strict=True):
             with naming(dataset.source, raw.number):

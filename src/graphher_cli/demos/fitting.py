@@ -29,7 +29,7 @@ from graphher_cli.demos.layout import (
 )
 from graphher_cli.demos.writing import STOP, play
 from graphher_cli.envs.interface import EnvInterface
-from graphher_cli.envs.masks import MASKS, ObservedMask
+from graphher_cli.envs.masks import CHOICES, MASKS, ObservedMask
 from graphher_cli.errors import UsageError, brief
 from graphher_cli.spaces.codec import Path, contains_graph, row_features
 from graphher_cli.spaces.graphs import Rows, row_shape
@@ -45,7 +45,8 @@ TRANSPARENT = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing, 
 def steps_to_fit(source: str, env: gymnasium.Env) -> int:
     """The most steps that `env` takes for this dataset before training."""
     dataset = open_dataset(source)
-    return agreement.MAX_STEPS + dataset.n_steps * _lacks_masks(dataset, env)
+    may_need_masks = isinstance(env.action_space, CHOICES) and _lacks_masks(dataset)  # Only a reset would tell.
+    return agreement.MAX_STEPS + dataset.n_steps * may_need_masks
 
 
 def fit_dataset(source: str, env: gymnasium.Env, interface: EnvInterface, clip_actions: bool = False) -> Dataset:
@@ -54,15 +55,16 @@ def fit_dataset(source: str, env: gymnasium.Env, interface: EnvInterface, clip_a
     with naming(source):
         readings = _readings(stored, env, interface, clip_actions)
     numbers = np.unique(np.linspace(0, stored.n_episodes - 1, SAMPLED_EPISODES).astype(int)).tolist()
-    replayer, refusals = agreement.Replayer(env, interface), []
+    # All readings have the same actions, so the same replays serve for each.
+    replays, refusals = agreement.Replays(env, interface), []
     for dataset in readings:
         try:
             sample = list(dataset.read(numbers))
             # No action reaches the env before it is known to be one that the policy could take.
             list(read_episodes(dataset.of(sample), interface))
             with naming(source):
-                agreement.require_agreement(sample, replayer, dataset.jpeg)
-            return replace(dataset, env_episodes=replayer.episodes)
+                agreement.require_agreement(sample, replays, dataset.jpeg)
+            return replace(dataset, env_episodes=[one for one in replays.played if len(one.rewards)])
         except UsageError as refusal:
             refusals.append(refusal)
     raise refusals[0]
@@ -70,9 +72,8 @@ def fit_dataset(source: str, env: gymnasium.Env, interface: EnvInterface, clip_a
 
 def _readings(stored: Dataset, env: gymnasium.Env, interface: EnvInterface, clip_actions: bool) -> list[Dataset]:
     """The dataset as it would be if it was recorded in each layer of `env` that has its spaces, outermost first."""
-    if _lacks_masks(stored, env):
-        assert isinstance(env, ObservedMask)
-        add_masks = partial(_with_masks, env, agreement.Replayer(env, interface), {})
+    if isinstance(env, ObservedMask) and _lacks_masks(stored):
+        add_masks = partial(_with_masks, env, interface, {})
         return [dataset.map(add_masks) for dataset in _readings(stored, env.env, interface, clip_actions)]
     misfits, readings = [], []
     # Actions that are to be clipped may also be declared with wider bounds.
@@ -89,7 +90,7 @@ def _readings(stored: Dataset, env: gymnasium.Env, interface: EnvInterface, clip
                 misfits.append(misfit)
                 continue
             dataset = stored.map(partial(_clipped, acted)) if clip_actions else stored
-            readings.append(dataset if layer is env else dataset.map(partial(Playback(layer, interface).through, env)))
+            readings.append(dataset if layer is env else dataset.map(partial(through_wrappers, env, layer, interface)))
         if readings:
             return readings
     raise misfits[0]
@@ -141,51 +142,49 @@ def _clipped(acted: spaces.Space, episode: RawEpisode) -> RawEpisode:
     return episode._replace(actions=episode.actions | {path: episode.actions[path].clip(*row_bounds(row))})
 
 
-class Playback(gymnasium.Wrapper):
+def through_wrappers(
+    env: gymnasium.Env, layer: gymnasium.Env, interface: EnvInterface, episode: RawEpisode
+) -> RawEpisode:
+    """An episode of `layer`, as it comes out of the wrappers between that and `env`."""
+    inner, outer = (given_action_space(interface, one.action_space) for one in (layer, env))
+    playback = _Playback(layer, episode, inner)
+    actions = (_rescaled(action, inner, outer) for action in playback.actions)
+    try:
+        # Only the wrappers above the layer are copied, so that their state in the run stays as it is.
+        below = {id(one): one for one in (*_layers(layer), layer.unwrapped)}
+        wrapped = copy.deepcopy(env, below | {id(layer): playback})
+        passed = play(wrapped, lambda _: next(actions, STOP), outer, episode.seed, episode.options)
+    except Exception as error:
+        raise Misfit(
+            f"it was recorded without the run's wrappers, and cannot pass through them ({brief(error)}). "
+            "Record it inside the wrappers, or with the infos that they read."
+        ) from error
+    return passed._replace(number=episode.number)
+
+
+class _Playback(gymnasium.Wrapper):
     """Stands in for a layer of an env, and gives a recorded episode in place of that layer's own steps."""
 
-    def __init__(self, layer: gymnasium.Env, interface: EnvInterface) -> None:
+    def __init__(self, layer: gymnasium.Env, episode: RawEpisode, action_space: spaces.Space) -> None:
         super().__init__(layer)
-        self._interface = interface
-        self._acted = given_action_space(interface, layer.action_space)
-
-    def through(self, env: gymnasium.Env, episode: RawEpisode) -> RawEpisode:
-        """The episode as it comes out of the wrappers between the layer and `env`."""
-        length, observed = len(episode.rewards), self.observation_space
-        observations = unpack(plain_space(observed), episode.observations, range(length + 1))
-        if isinstance(observed, RecordSpace):
-            observations = list(map(observed.from_dict, observations))
-        self._episode, self._actions = episode, unpack(self._acted, episode.actions, range(length))
-        self._results = list(zip(observations, unpack_infos(episode.infos, length + 1), strict=True))
-        acted = given_action_space(self._interface, env.action_space)
-        actions = (_rescaled(action, self._acted, acted) for action in self._actions)
-        try:
-            # Only the wrappers above the layer are copied, so that their state in the run stays as it is.
-            kept = {id(inner): inner for inner in _layers(self.env)} | {id(self.unwrapped): self.unwrapped}
-            wrapped = copy.deepcopy(env, kept | {id(self.env): self})
-            passed = play(wrapped, lambda _: next(actions, STOP), acted, episode.seed, episode.options)
-        except Exception as error:
-            raise Misfit(
-                f"it was recorded without the run's wrappers, and cannot pass through them ({brief(error)}). "
-                "Record it inside the wrappers, or with the infos that they read."
-            ) from error
-        return passed._replace(number=episode.number)
+        length, space = len(episode.rewards), layer.observation_space
+        observations = unpack(plain_space(space), episode.observations, range(length + 1))
+        if isinstance(space, RecordSpace):
+            observations = list(map(space.from_dict, observations))
+        infos = unpack_infos(episode.infos, length + 1)
+        self.actions = unpack(action_space, episode.actions, range(length))
+        self._start = observations[0], infos[0]
+        steps = observations[1:], episode.rewards, episode.terminated, episode.truncated, infos[1:]
+        self._steps = zip(self.actions, *steps, strict=True)
 
     def reset(self, **kwargs: Any) -> Any:
-        """Gives the episode's first observation."""
-        self._step = 0
-        return self._results[0]
+        return self._start
 
     def step(self, action: Any) -> Any:
-        """Gives the next recorded step, if the wrappers have passed on the action that was recorded for it."""
-        step, episode = self._step, self._episode
-        if step >= len(self._actions) or not np.allclose(action, self._actions[step], 1e-4, 1e-5):
+        recorded, *result = next(self._steps, [np.nan])
+        if not np.allclose(action, recorded, 1e-4, 1e-5):
             raise ValueError("they change or repeat actions in a way that cannot be undone")
-        self._step += 1
-        observation, info = self._results[step + 1]
-        ends = self._step == len(self._actions)
-        terminated = episode.terminated[step]
-        return observation, episode.rewards[step], terminated, ends and not terminated, info
+        return tuple(result)
 
 
 def _rescaled(action: Any, inner: Any, outer: Any) -> Any:
@@ -196,35 +195,26 @@ def _rescaled(action: Any, inner: Any, outer: Any) -> Any:
     return (outer.low + share * (outer.high - outer.low)).astype(outer.dtype)
 
 
-def _lacks_masks(dataset: Dataset, env: gymnasium.Env) -> bool:
-    return isinstance(env, ObservedMask) and (MASK,) not in dict(leaf_spaces(dataset.observation_space))
+def _lacks_masks(dataset: Dataset) -> bool:
+    return (MASK,) not in dict(leaf_spaces(dataset.observation_space))
 
 
-def _with_masks(
-    env: ObservedMask, replayer: agreement.Replayer, replayed: dict[int, np.ndarray], episode: RawEpisode
-) -> RawEpisode:
-    """Adds the masks of the episode's infos, or else those that the env gives when it plays the episode again."""
-    observations = episode.observations
+def _with_masks(env: ObservedMask, interface: EnvInterface, known: dict[int, Any], episode: RawEpisode) -> RawEpisode:
+    """Adds the masks of the episode's infos, or else those that the env gives when it plays the episode again.
+
+    From where the env takes another course, only the demonstrated action is known to be allowed.
+    """
+    observations, actions = episode.observations, episode.actions[()]
     if not isinstance(plain_space(env.env.observation_space), spaces.Dict):
         observations = {(OBSERVATION, *path): values for path, values in observations.items()}
-    episode = episode._replace(observations=observations)
-    masks = episode.infos.get(MASK, episode.infos.get(MASKS))
-    if np.shape(masks) != (len(episode.rewards) + 1, spaces.flatdim(env.action_space)):
-        if episode.number not in replayed:
-            replayed[episode.number] = _replayed_masks(env.action_space, replayer, episode)
-        masks = replayed[episode.number]
-    return episode._replace(observations=observations | {(MASK,): (np.asarray(masks) != 0).astype(np.int8)})
-
-
-def _replayed_masks(space: Any, replayer: agreement.Replayer, episode: RawEpisode) -> np.ndarray:
-    """From where the env takes another course, only the demonstrated action is known to be allowed."""
-    actions = episode.actions[()]
-    masks = row_features(space, np.concatenate([actions, actions[-1:]]), np.int8)
-    if episode.seed is not None:
-        again = replayer.play(episode, episode.seed, len(actions)).observations
+    masks = row_features(env.action_space, np.concatenate([actions, actions[-1:]]), np.int8)
+    if np.shape(recorded := episode.infos.get(MASK, episode.infos.get(MASKS))) == masks.shape:
+        masks[:] = recorded != 0
+    elif episode.number not in known and episode.seed is not None:
+        again = agreement.replay(env, interface, episode, len(actions)).observations
         for step, mask in enumerate(again[MASK,]):
-            pairs = ((values[step], again[path][step]) for path, values in episode.observations.items())
+            pairs = ((values[step], again[path][step]) for path, values in observations.items())
             if not all(np.shape(ours) == np.shape(theirs) and np.allclose(ours, theirs) for ours, theirs in pairs):
                 break
             masks[step] = mask
-    return masks
+    return episode._replace(observations=observations | {(MASK,): known.setdefault(episode.number, masks)})

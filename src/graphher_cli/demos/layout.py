@@ -133,7 +133,7 @@ def unpack(space: spaces.Space, leaves: Leaves, indices: Sequence[Any], path: Pa
 def info_columns(infos: Sequence[Mapping[Any, Any]], left_out: set[str], prefix: str = "") -> dict[str, Any]:
     """A column for each key that holds numbers of one shape, or text. The others are added to `left_out`.
 
-    Where a step lacks a key, the column has zeros. But numbers that the reset gave, such as a goal, hold until replaced.
+    Where a step lacks a key, the column has zeros. But numbers that the reset gave, such as a goal, hold on.
     """
     columns: dict[str, Any] = {}
     for key in dict.fromkeys(key for info in infos for key in info):

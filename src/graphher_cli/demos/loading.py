@@ -55,13 +55,12 @@ def load_demonstrations(
     """
     with naming(dataset.source):
         try:
-            view = buffer.with_store(lasting_store(buffer, dataset.n_steps + dataset.n_episodes))
+            view: Any = buffer.with_store(lasting_store(buffer, dataset.n_steps + dataset.n_episodes))
         except (MemoryError, ValueError):
             raise Misfit(f"its {dataset.n_steps:,} steps do not fit in memory. Use fewer episodes.") from None
-    hindsight = view if isinstance(view, HindsightReplayBuffer) and contract is not None else None
-    if hindsight is not None and contract is not None:  # Its contract goes on from the real one.
-        hindsight.contract = copy.copy(contract)
-        hindsight.contract.functions, hindsight.contract.facts = contract.functions, copy.deepcopy(contract.facts)
+    if contract is not None:  # The view's contract goes on from the real one.
+        view.contract = copy.copy(contract)
+        view.contract.functions, view.contract.facts = contract.functions, copy.deepcopy(contract.facts)
     env_keys = {key for episode in dataset.env_episodes for key in episode.infos}
     returns, steps = [], 0
     with torch.random.fork_rng(devices=[]):
@@ -70,14 +69,14 @@ def load_demonstrations(
             with naming(dataset.source, episode.number):
                 if check_rewards is not None:
                     check_rewards(episode)
-                if hindsight is None or contract is None:
-                    _store(view, episode, _infos(episode, []))
+                if contract is None:
+                    view.add_episode(episode.observations | _step_columns(episode), _infos(episode, []))
                 else:
-                    _store_with_hindsight(hindsight, episode, contract, env_keys)
+                    _store_with_hindsight(view, episode, contract, env_keys)
             returns.append(episode.rewards.sum())
             steps += len(episode.rewards)
     # With no steps counted, the run's own first episodes are studied as closely as without demonstrations.
-    facts = None if hindsight is None else hindsight.contract.get_state() | {"steps": 0}
+    facts = None if contract is None else view.contract.get_state() | {"steps": 0}
     return Demonstrations(view.store, steps, np.array(returns, np.float32), facts)
 
 
@@ -92,17 +91,14 @@ def _store_with_hindsight(
         )
     # Without the flag, the contract must go by the rewards and not take every step for a failure.
     buffer.contract.facts.success_key = flag if flag in episode.infos else None
+    infos = _infos(episode, needed, flag or find_success_key(episode.infos))
     try:
-        _store(buffer, episode, _infos(episode, needed, flag or find_success_key(episode.infos)))
+        buffer.add_episode(episode.observations | _step_columns(episode), infos)
     except UsageError as error:
         raise Misfit(str(error)) from error
     buffer.contract.facts.success_key = flag
     if real.ends_on_success and not buffer.contract.ends_on_success:
         raise Misfit(f"'terminations' is false at the goal, where the env ends its episodes. {SAME_ENV}")
-
-
-def _store(buffer: EpisodeReplayBuffer, episode: Episode, infos: list[dict[str, Any]]) -> None:
-    buffer.add_episode(episode.observations | _step_columns(episode), infos)
 
 
 def _step_columns(episode: Episode) -> Arrays:

@@ -75,9 +75,9 @@ def with_interval(estimate: Estimate, style: Callable[[float], str], horizon: fl
     return f"{value} [{low}, {high}]" if math.isfinite(estimate.low) else value
 
 
-def to_terminal(table: Table, *, rule: bool = True) -> str:
+def to_terminal(table: Table) -> str:
     """Left-aligned columns of plain text."""
-    return tabulate(table.rows, table.header, "simple" if rule else "plain", disable_numparse=True)
+    return tabulate(table.rows, table.header, disable_numparse=True)
 
 
 def to_csv(table: Table) -> str:

@@ -14,8 +14,6 @@ Settings = Mapping[str, str]
 UNSET = "(unset)"
 _IGNORED = {"seed", "run_dir", "logger", "log", "checkpoint", "tuning", "pass_mark", "objective"}
 _CHOICES = ("env.name", "buffer.name", "algo.name", "policy.name")
-# These keys are passed on as arguments, so null or false may differ from the default that an absent key gets.
-_ARGUMENT = re.compile(r"(algo|buffer|policy|env\.kwargs|pipeline\.\w+\.[^.]+)\.")
 _ENV_KEYS = ("env.name", "env.id", "env.max_episode_steps")
 
 
@@ -32,7 +30,7 @@ class Group:
 
 def group_runs(runs: Sequence[Run]) -> dict[str, list[Group]]:
     """The groups of each env, by the env's title. Unreadable runs are in none."""
-    readable = _with_later_keys([run for run in runs if run.status != "unreadable"])
+    readable = [run for run in runs if run.status != "unreadable"]
     envs = _split(readable, lambda key: key in _ENV_KEYS or key.startswith("env.kwargs."))
     titles = _labels([settings for settings, _ in envs])
     grouped = {}
@@ -81,17 +79,6 @@ def natural_order(text: str) -> list[str | float]:
     """A sort key that puts 8 before 16, and 1e-05 before 0.001."""
     parts = re.split(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)", text)
     return [float(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
-def _with_later_keys(runs: Sequence[Run]) -> list[Run]:
-    """A key that a later release added, and that is switched off, must not set old runs apart from new ones."""
-    off = {
-        key: value
-        for run in runs
-        for key, value in run.settings.items()
-        if value in ("null", "false", "[]") and not _ARGUMENT.match(key)
-    }
-    return [replace(run, settings=off | run.settings) for run in runs]
 
 
 def _unlabelled(settings: Sequence[Settings], labels: Sequence[Sequence[str]]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.reports.statistics import Floats
 from graphher_cli.runs.diagnosis import Finding, findings
@@ -111,7 +112,7 @@ def printable(text: str) -> str:
 def _read_run(folder: RunFolder, name: str) -> Run:
     info = folder.read_info()
     config = folder.read_config()
-    run = Run(name, info["status"], dict(_flatten(_comparable(config))))
+    run = Run(name, info["status"], dict(_flatten(_with_defaults(_comparable(config), Settings.defaults()))))
     run.scene_steps = _number(info.get("scene_steps", 0))
     run.steps = _number(info["steps"]) + run.scene_steps
     run.demo_steps = _number(info.get("demo_steps", 0))
@@ -180,6 +181,13 @@ def _number(value: Any) -> float:
         return float(value) if math.isfinite(float(value)) else math.nan
     except (TypeError, ValueError, OverflowError):
         return math.nan
+
+
+def _with_defaults(config: Any, defaults: Any) -> Any:
+    """A key that a config leaves out must not set it apart from one that states the default."""
+    if not (isinstance(config, dict) and isinstance(defaults, dict)):
+        return config
+    return defaults | {key: _with_defaults(value, defaults.get(key)) for key, value in config.items()}
 
 
 def _flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """A run's demonstrations: from their dataset when it starts, and from its own copy when it goes on."""
 
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -11,8 +12,9 @@ from graphher_cli.config.capabilities import ALGORITHMS
 from graphher_cli.config.constructors import bundled_algorithm
 from graphher_cli.config.settings import DemoSettings, Settings
 from graphher_cli.demos.dataset import Dataset
-from graphher_cli.demos.fitting import fit_dataset
+from graphher_cli.demos.fitting import fit_dataset, through_wrappers
 from graphher_cli.demos.loading import echo_columns, load_demonstrations, reward_check
+from graphher_cli.envs.goal_wrapper import charge_early_endings
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
@@ -67,6 +69,10 @@ def checked_demonstrations(
         dataset = dataset or fit_dataset(demos.source, env, interface, demos.clip_actions)
         exact = not settings.buffer.options().get("keep_extra_reward")
         check_rewards = reward_check(dataset, interface, env) if exact else None
+        if probe.contract is None:  # Hindsight charges for early endings by itself.
+            charged = charge_early_endings(env, settings.algo.gamma, settings.env.success_key)
+            charge = partial(through_wrappers, charged, env, interface)
+            dataset = dataset.map(lambda one: charge(one) if charged is not env and one.terminated[-1] else one)
         loaded = load_demonstrations(dataset, interface, model.replay_buffer, probe.contract, check_rewards)
     if not (demos.shuffle_echoes and _has_actor(settings) and _cloning_weight(demos)):
         return loaded

@@ -11,11 +11,14 @@ import gymnasium
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from graphher_cli.agent.saved_run import SavedRun
+from graphher_cli.agent.threads import torch_threads
 from graphher_cli.envs.gl import mujoco_renderers, off_screen
 from graphher_cli.envs.outcomes import OUTCOME, Outcome
 from graphher_cli.envs.tasks.drawing import GREEN, INK, DrawnEnv
-from graphher_cli.errors import UsageError
-from graphher_cli.video.files import mp4_writer
+from graphher_cli.errors import RunFailed, UsageError
+from graphher_cli.runs.files import output_file
+from graphher_cli.video.files import gif_of, mp4_writer
 
 RED = "#c8372d"
 CAPTION_HEIGHT = 32
@@ -131,3 +134,21 @@ def explain(error: Exception) -> str:
     """Describes a failure of `record` in a line or two."""
     cause = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
     return "\n".join([cause, *getattr(error, "__notes__", ())])
+
+
+def write_video(
+    saved: SavedRun, out: Path, episodes: int = 3, seed: int | None = None, fps: float | None = None
+) -> list[Outcome]:
+    """Records episodes to `out`, and gives their outcomes. Without `seed`, they start as the run's evaluations do."""
+    with output_file(out, ".mp4", ".gif") as partial, torch_threads(saved.settings.threads):
+        try:
+            outcomes = record(
+                saved.build_env, lambda env, on_step: saved.play(env, episodes, seed, on_step), partial, fps
+            )
+        except (UsageError, RunFailed):
+            raise
+        except Exception as error:
+            raise RunFailed(f"The recording failed: {explain(error)}") from error
+        if out.suffix.lower() == ".gif":
+            partial.write_bytes(gif_of(partial))
+    return outcomes
