@@ -51,6 +51,24 @@ class Bulldozer(Pusher):
     RADIUS, TOLERANCE = 90.0, 20.0
 
 
+class Flawed(Pusher):
+    """A pusher whose symmetry has one `flaw`. The first three lie to the right of the start, evenly about its y."""
+
+    def __init__(self, flaw):
+        super().__init__()
+        self.flaw = flaw
+
+    def step(self, action):
+        action, x = np.clip(action, -1, 1), self.finger[0] - 500
+        if self.flaw == "wall" and x + self.STRIDE * action[0] > 40:
+            action = action * [0, 1]
+        self.flow = 12.0 * (self.flaw == "wind")
+        observation, reward, _, truncated, info = super().step(action)
+        inside = bool(np.linalg.norm(self.finger - [590, 500]) < 50)
+        fell, toll = inside and self.flaw == "hole", inside and self.flaw == "toll"
+        return observation, reward - 50 * fell - 2 * toll, fell, truncated, info
+
+
 class Disguised(gym.Wrapper):
     """Pads the columns with noise, gives each a unit between 0.1 and 10, and shuffles them.
 
@@ -88,5 +106,6 @@ def disguised(inner, render_mode=None, **options):
 
 
 gym.register("Pusher-v0", Pusher, max_episode_steps=50)
+gym.register("Flawed-v0", Flawed, max_episode_steps=50)
 gym.register("Disguised-v0", disguised, max_episode_steps=50)
 gym.register("Bulldozer-v0", Bulldozer, max_episode_steps=50)

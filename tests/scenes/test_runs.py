@@ -98,7 +98,7 @@ def test_a_report_counts_the_steps_that_found_the_scene_and_groups_runs_by_their
 
 @pytest.mark.slow
 def test_the_fetch_preset_composes_to_what_the_first_release_stored():
-    run = RunFolder(Path(__file__).parents[1] / "fixtures" / "format_1" / "fetch_relay")
+    run = RunFolder(Path(__file__).parents[1] / "fixtures" / "9a2ee59" / "fetch_relay")
     today = settings(*run.read_info()["command"][2:-1])
     assert list(differences(Settings.checked(run.read_config()).as_config(), today.as_config())) == []
 

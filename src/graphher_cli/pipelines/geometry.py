@@ -1,14 +1,18 @@
 """Input pieces that give a network the geometry of a task in an easier form."""
 
+from typing import Any
+
 import torch
 from gymnasium import spaces
 from pydantic import PositiveFloat, PositiveInt
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import dict_space, features, float_leaf, width
+from graphher_cli.spaces.features import Scaled, dict_space, features, float_leaf, width
 from graphher_cli.spaces.graphs import NodeRows, Rows, Structure
 from graphher_cli.spaces.keys import ACTION, HEADING, LINKS, NODES, OBSERVATION, report_clashes
+
+MOST_DEVIATIONS = 5.0  # where a standardised input is clipped, as in `normalise`
 
 
 class Frame(Piece):
@@ -84,13 +88,17 @@ class Frame(Piece):
         angle = call.shared[self.scope + self.name] = torch.atan2(source[:, y], source[:, x])[:, None]
         return batch | {key: self._turn(key, batch[key].float(), angle) for key in self._keys} | {HEADING: angle}
 
+    def angle(self, call: Call) -> torch.Tensor:
+        """The (rows, 1) angles by which this call has turned the plane."""
+        return call.shared[self.scope + self.name]
+
     def action_to_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
         """Turns a stored action as its observation was turned."""
-        return self._turn(ACTION, action, call.shared[self.scope + self.name])
+        return self._turn(ACTION, action, self.angle(call))
 
     def action_from_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:
         """Turns the networks' action back into the env's frame."""
-        return self._turn(ACTION, action, -call.shared[self.scope + self.name]).clamp(-1, 1)
+        return self._turn(ACTION, action, -self.angle(call)).clamp(-1, 1)
 
 
 class DerivedFeatures(Piece):
@@ -129,8 +137,75 @@ class Periodic(DerivedFeatures):
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Adds all the sines, then all the cosines."""
-        angles = self.values(batch) * self.folds
-        return batch | {self.name: torch.cat([angles.sin(), angles.cos()], dim=1)}
+        return batch | {self.name: _on_circle(self.values(batch) * self.folds)}
+
+
+def _on_circle(angles: torch.Tensor) -> torch.Tensor:
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+class Withheld(DerivedFeatures):
+    """Inputs that are held at zero for as long as the task seems not to depend on them, such as absolute positions.
+
+    With `angles`, they are the values' sines and cosines. A run tests that symmetry, and calls `drop` if it fails. Only
+    then does the piece get its buffers, so a model's weights say whether it still withholds anything.
+    """
+
+    places = ("input",)
+    centre: torch.Tensor
+    scale: torch.Tensor
+    strength: torch.Tensor  # It rises from 0 to 1, since the networks' weights for these inputs are still untrained.
+
+    def __init__(self, key: str = OBSERVATION, indices: list[int] | None = None, angles: bool = False) -> None:
+        super().__init__(key, indices)
+        self.angles = angles
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        """Adds a leaf with the piece's name."""
+        leaf = super().output_space(space)[self.name]
+        if isinstance(leaf, Rows):
+            raise UsageError(f"Piece '{self.name}' takes plain vectors only, and '{self.key}' is not one.")
+        self._width = width(leaf) * (2 if self.angles else 1)
+        return dict_space(space.spaces | {self.name: Scaled(-MOST_DEVIATIONS, MOST_DEVIATIONS, (self._width,))})
+
+    @property
+    def dropped(self) -> bool:
+        """Whether the symmetry has been dropped, so that the values get through."""
+        return bool(self._buffers)
+
+    def hidden(self, call: Call) -> torch.Tensor:
+        """This call's (rows, width) values, as they are before any scaling."""
+        values = self.values(call.shared[self.scope + self.name])
+        return _on_circle(values) if self.angles else values
+
+    def drop(self, samples: torch.Tensor) -> None:
+        """Lets the values through as they `fade_in`, standardised by these samples of `hidden`."""
+        deviation = samples.std(0)
+        self.register_buffer("centre", samples.mean(0))
+        self.register_buffer("scale", 1 / deviation.clamp(min=0.1 * float(deviation.max()) or 1))
+        self.register_buffer("strength", samples.new_zeros(()))
+
+    def fade_in(self, share: float) -> None:
+        """After the drop, brings the inputs nearer to their full size by this share of it."""
+        if self.dropped:
+            self.strength.add_(share).clamp_(max=1)
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        """Adds zeros, or after the drop the standardised values."""
+        call.shared[self.scope + self.name], source = batch, batch[self.key]
+        if not self.dropped:
+            return batch | {self.name: source.new_zeros((source.shape[0], self._width), dtype=torch.float32)}
+        centre, scale, strength = (buffer.to(source.device) for buffer in (self.centre, self.scale, self.strength))
+        values = ((self.hidden(call) - centre) * scale).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        return batch | {self.name: values * strength}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Torch's method for subclasses. It makes room for just those buffers that the state has."""
+        self._buffers.clear()
+        for key, value in state_dict.items():
+            if key.startswith(prefix):
+                self.register_buffer(key.removeprefix(prefix), torch.empty_like(value))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 class CloseUp(DerivedFeatures):

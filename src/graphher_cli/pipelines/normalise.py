@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import dict_space, float_leaf, is_grid
+from graphher_cli.spaces.features import Scaled, dict_space, float_leaf, is_grid
 from graphher_cli.spaces.graphs import Rows, is_feature, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, report_clashes
 
@@ -98,6 +98,7 @@ class Normalise(Piece):
         self._moments_of = {}
         leaves = dict(space.spaces)
         by_default = [key for key in boxes if not (self.for_cnn and is_grid(space[key]))]
+        by_default = [key for key in by_default if not isinstance(space[key], Scaled)]
         for key in by_default if self.keys is None else self.keys:
             shape = row_shape(space[key])
             paired = key == DESIRED_GOAL and ACHIEVED_GOAL in boxes and row_shape(space[ACHIEVED_GOAL]) == shape

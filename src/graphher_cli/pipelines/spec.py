@@ -31,6 +31,7 @@ BUILT_IN = {
     "relay_slots": "goals.RelaySlots",
     "frame": "geometry.Frame",
     "periodic": "geometry.Periodic",
+    "withheld": "geometry.Withheld",
     "close_up": "geometry.CloseUp",
     "edge_offsets": "geometry.EdgeOffsets",
     "frame_stack": "history.FrameStack",

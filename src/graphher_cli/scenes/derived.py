@@ -17,6 +17,7 @@ HEADING = "heading"
 CLOSE = 0.6  # of the tolerance or the reach: the scale of close-up inputs, and the helper task's tolerance
 USUAL_TOLERANCE = 0.05  # The default lengths of the buffer, the relay and `normalise` suit this one.
 Config = dict[str, Any]
+WITHHELD_HEADING = {"piece": "withheld", "key": HEADING, "angles": True}
 
 
 def completed(scene: Scene) -> Scene:
@@ -204,7 +205,11 @@ def _inputs(scene: Scene, graph: bool) -> Config:
         assert item.position
         hidden = {*scene.ignore, item.yaw, *(item.tilt or ())}
         if scene.anywhere:
-            hidden |= {vector[axis] for vector in (scene.effector.position, item.position) for axis in scene.plane}
+            place = [vector[axis] for vector in (scene.effector.position, item.position) for axis in scene.plane]
+            hidden |= set(place)
+            if turned:
+                pieces["withheld_heading"] = WITHHELD_HEADING
+            pieces["withheld_place"] = {"piece": "withheld", "indices": place}
         select["indices"] = {OBSERVATION: [column for column in range(scene.columns or 0) if column not in hidden]}
     pieces = {name: {**arguments, "before": "normalise"} for name, arguments in (pieces | {"select": select}).items()}
     if graph:
@@ -212,6 +217,14 @@ def _inputs(scene: Scene, graph: bool) -> Config:
     # The default floor under a deviation would flatten a task whose lengths are all small numbers.
     floor = {"min_deviation": _length(0.2 * scene.tolerance)} if scene.tolerance < USUAL_TOLERANCE else {}
     return {"relative_goal": {}, "normalise": floor} | pieces
+
+
+def with_withheld_heading(inputs: Config) -> Config:
+    """A hand-written input pipeline that can show its frame's heading, should directions turn out to matter."""
+    for name, entry in inputs.items():
+        if isinstance(entry, dict) and entry.get("piece", name) == "frame" and "withheld_heading" not in inputs:
+            return inputs | {"withheld_heading": WITHHELD_HEADING | {"after": name}}
+    return inputs
 
 
 def entity_graph(scene: Scene, kinds: tuple[str, ...] = ("tilt", "yaw", "velocity", "spin")) -> Config:

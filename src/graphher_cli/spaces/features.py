@@ -14,6 +14,10 @@ MIN_SIDE = 5  # A smaller array of bytes is taken for a table.
 MIN_GREY_SIDE = 16  # The same, where no axis of channels or no type of bytes suggests a picture.
 
 
+class Scaled(spaces.Box):
+    """Values that are at the networks' scale already, which `normalise` leaves alone and `select` keeps unasked."""
+
+
 def as_dict_space(space: spaces.Space) -> spaces.Dict:
     """Returns a Dict space as it is, and puts any other space under the key `observation`."""
     return space if isinstance(space, spaces.Dict) else spaces.Dict({OBSERVATION: space})

@@ -34,7 +34,15 @@ from graphher_cli.spaces.graphs import NodeRows, Rows, has_graph, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION
 
 # Keys under these names only adjust a scene's own pieces.
-DERIVED_NAMES = ("gripper_yaw", "object_yaw", "object_turn", "near_object", "near_goal")
+DERIVED_NAMES = (
+    "gripper_yaw",
+    "object_yaw",
+    "object_turn",
+    "near_object",
+    "near_goal",
+    "withheld_heading",
+    "withheld_place",
+)
 
 
 class ScenePlan(NamedTuple):
