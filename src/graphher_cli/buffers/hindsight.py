@@ -41,19 +41,22 @@ SEARCHED_ROWS = 256  # for copies of the goal
 
 
 class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
-    """Takes the place of SB3's `HerReplayBuffer`, with the same arguments and these:
+    """Takes the place of SB3's `HerReplayBuffer`. It has the same arguments, and more.
 
-    :param goal_selection_strategy: future, final, episode, random or actual; or a mapping to weights.
+    :param n_sampled_goal: the number of relabelled rows for each real one.
+    :param goal_selection_strategy: future, final, episode, random or actual; or a mapping from those to weights.
+    :param copy_info_dict: stores each step's whole info, and not just the keys that the goal functions need.
+    :param handle_timeout_termination: bootstraps the value of a step that timed out.
     :param horizon: how many steps ahead a future goal may lie.
     :param n_steps: the length of n-step returns; above 1 it needs `gamma`.
     :param gamma: the algorithm's discount, which also sets the cost of ending early. It defaults to SB3's 0.99.
-    :param relabel: "sample" draws new goals for every batch; "episode_end" fixes them once.
-    :param priority_share: the share of each batch that is drawn by how far the episode's goal moved.
+    :param relabel: "sample" draws new goals for every batch; "episode_end" fixes them when an episode is stored.
+    :param priority_share: the share of each batch that favours episodes whose achieved goal moved far.
     :param priority_cap: the distance beyond which an episode gains no more priority.
-    :param ends_on_success: overrules what the env's real steps show.
-    :param keep_extra_reward: adds `reward - compute_reward(...)` of the real step to relabelled rewards.
+    :param ends_on_success: whether reaching the goal ends an episode. By default, real steps show this.
+    :param keep_extra_reward: accepts a reward term that `compute_reward` lacks, and adds it under every goal.
     :param success_key: the info key that marks success, if it is neither `is_success` nor `success`.
-    :param still_distance: an achieved goal that stays this close to its start has not moved.
+    :param still_distance: an achieved goal that stays this close to its start has not moved, and gets no priority.
     :param relay: a helper task that takes a share of each batch and guides exploration.
     :param goal_parts: lists of indices along the goal's first axis. Each relabelled row replaces one, at random.
     :param objects: relabels the goals of several objects apart, or gives credit for each.
@@ -272,7 +275,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
             if batch.helpers:
                 arrays[HELPER] = np.zeros((len(batch.returns.steps), 1), np.float32)
             for number, (task, (chosen, goals)) in enumerate(zip(self.rewards.helpers, batch.helpers, strict=True), 1):
-                arrays[ACHIEVED_GOAL][chosen] = task.achieved(arrays)[chosen]
+                arrays[ACHIEVED_GOAL][chosen] = task.achieved(arrays).take(chosen, 0)
                 arrays[DESIRED_GOAL][chosen], arrays[HELPER][chosen] = goals.values, number
         return ends
 

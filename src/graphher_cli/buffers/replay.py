@@ -35,7 +35,12 @@ USUAL_GAMMA = 0.99  # SB3's default. Its algorithms do not tell a buffer theirs.
 
 
 class EpisodeReplayBuffer(ReplayBuffer):
-    """SB3's `ReplayBuffer`, storing each observation once. Steps can be sampled once their episode ends."""
+    """SB3's `ReplayBuffer`, storing each observation once. Steps can be sampled once their episode ends.
+
+    :param optimize_memory_usage: has no effect, since an observation is always stored once.
+    :param handle_timeout_termination: bootstraps the value of a step that timed out.
+    :param n_steps: the length of n-step returns; above 1 it needs `gamma`.
+    """
 
     # A longer episode is stored in parts of this many steps, so that learning need not wait for its end.
     part_length: int | None = 250
@@ -49,7 +54,7 @@ class EpisodeReplayBuffer(ReplayBuffer):
         action_space: spaces.Space,
         device: torch.device | str = "auto",
         n_envs: int = 1,
-        optimize_memory_usage: bool = False,  # Ignored: an observation is always stored once.
+        optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_steps: PositiveInt = 1,
         gamma: float | None = None,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -167,7 +168,7 @@ class HindsightSampler(Sampler):
         self._count(batch)
         if not (tasks := self.rewards.helpers):
             return batch
-        picks = np.cumsum([task.share for task in tasks]).searchsorted(self.rng.random(len(draw.rows)), "right")
+        picks = np.searchsorted([*accumulate(task.share for task in tasks)], self.rng.random(len(draw.rows)), "right")
         helpers = [self._help(task, (picks == index).nonzero()[0], draw, batch) for index, task in enumerate(tasks)]
         return batch._replace(helpers=tuple(helpers))
 
@@ -197,7 +198,8 @@ class HindsightSampler(Sampler):
         """The new goals of `rows`: the referenced goals whole, or the real goals with one part taken from them."""
         sources = self.store.read(references >> 1)
         goals = sources.goals(ACHIEVED_GOAL).copy()
-        if len(desired := (references & 1).nonzero()[0]):
+        if "actual" in self.selection.names:
+            desired = (references & 1).nonzero()[0]
             goals.put(desired, sources.goals(DESIRED_GOAL).take(desired))
         if self.parts:
             kept = ~goals.mask_of(self.parts, self.rng.integers(len(self.parts), size=len(rows)))
@@ -216,26 +218,30 @@ class HindsightSampler(Sampler):
 
     def _relabel(self, draw: Draw, new: NewGoals) -> Transitions:
         """The batch under its `new` goals. A transition keeps its real goal if its ending under the new is unknown."""
-        unknown = np.zeros(len(new.positions), bool)
+        lost = []  # indices into `new`
 
         def judge(step: TableRows, following: TableRows, going_on: np.ndarray | slice) -> Outcome:
             outcome = self.rewards.real(step)
-            chosen, goals, remaining = *new, going_on
+            chosen, goals = new
+            remaining = None
             if isinstance(going_on, np.ndarray):  # Some transitions have ended, so the others move up.
                 remaining = going_on[chosen].nonzero()[0]
                 chosen, goals = going_on.cumsum()[chosen[remaining]] - 1, goals.take(remaining)
             if len(chosen):
                 infos = self.store.read_infos(step.numbers[chosen])
                 query = Query(following.goals(ACHIEVED_GOAL).take(chosen), goals, infos)
-                (outcome.rewards[chosen], outcome.dones[chosen]), unsure = self.rewards.relabelled(step, chosen, query)
-                unknown[remaining] |= unsure
+                (outcome.rewards[chosen], outcome.dones[chosen]), unknown = self.rewards.relabelled(step, chosen, query)
+                if unknown is not None and unknown.any():
+                    lost.append(unknown.nonzero()[0] if remaining is None else remaining[unknown])
             return outcome
 
-        batch = self._sum(draw, judge)
-        if not unknown.any():
-            return batch._replace(hindsight=new)
-        lost, kept = new.positions[unknown], (~unknown).nonzero()[0]
-        batch = self._with_returns(batch, lost, self._real(draw.where(lost)).returns)
+        start, end, returns, *_ = batch = self._sum(draw, judge)
+        if not lost:
+            return Transitions(start, end, returns, new)
+        is_known = np.ones(len(new.positions), bool)
+        is_known[np.concatenate(lost)] = False
+        real, kept = new.positions[~is_known], is_known.nonzero()[0]
+        batch = self._with_returns(batch, real, self._real(draw.where(real)).returns)
         return batch._replace(hindsight=NewGoals(new.positions[kept], new.goals.take(kept)))
 
     def _real(self, draw: Draw) -> Transitions:
@@ -244,6 +250,8 @@ class HindsightSampler(Sampler):
     def _with_returns(self, batch: Transitions, positions: np.ndarray, returns: Returns) -> Transitions:
         for column, values in zip(batch.returns, returns, strict=True):
             column[positions] = values
+        if self.n_steps == 1:
+            return batch
         return batch._replace(end=self.store.read(batch.start.numbers + batch.returns.steps))
 
     def fix(self, draw: Draw, copies: int) -> Arrays:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Container, Iterable, Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,12 @@ class Ring:
     """A circular array of the items numbered `start` to `end` - 1. It grows only when they no longer fit."""
 
     def __init__(self, dtype: Any, start: int = 0) -> None:
-        self.items = np.zeros(1, dtype)
+        self._allocate(1, np.dtype(dtype))
         self.start = self.end = start
+
+    def _allocate(self, size: int, dtype: np.dtype) -> None:
+        self.items = np.zeros(size, dtype)
+        self._raw_items = _raw(self.items)
 
     def __len__(self) -> int:
         return self.end - self.start
@@ -35,12 +38,12 @@ class Ring:
             self._refill(self.held(), int(needed * headroom))
         at = self.end % len(self.items)
         before_wrap = min(len(items), len(self.items) - at)
-        _raw(self.items)[at : at + before_wrap] = _raw(items)[:before_wrap]
-        _raw(self.items)[: len(items) - before_wrap] = _raw(items)[before_wrap:]
+        self._raw_items[at : at + before_wrap] = _raw(items)[:before_wrap]
+        self._raw_items[: len(items) - before_wrap] = _raw(items)[before_wrap:]
         self.end += len(items)
 
     def _refill(self, parts: Iterable[np.ndarray], size: int) -> None:
-        self.items = np.zeros(size, self.items.dtype)
+        self._allocate(size, self.items.dtype)
         self.end = self.start
         for part in parts:
             self.append(part)
@@ -55,7 +58,8 @@ class Ring:
         size = len(self.items)
         if self.end > size:  # NumPy wraps by subtracting again and again, so whole laps are taken off first.
             numbers = numbers - self.start // size * size
-        return _raw(self.items).take(numbers, mode="wrap").view(self.items.dtype)
+        taken, dtype = self._raw_items.take(numbers, mode="wrap"), self.items.dtype
+        return np.ndarray(taken.shape, dtype, taken) if dtype.names else taken  # `view` would check each field.
 
     def get_state(self) -> dict[str, Any]:
         """The items that it holds, as views."""
@@ -72,12 +76,7 @@ class Ring:
 
 def _raw(items: np.ndarray) -> np.ndarray:
     """Structured items as opaque bytes, which NumPy copies whole and not field by field."""
-    return items.view(_opaque(items.itemsize)) if items.dtype.names else items
-
-
-@cache
-def _opaque(size: int) -> np.dtype:
-    return np.dtype((np.void, size))
+    return items.view((np.void, items.itemsize)) if items.dtype.names else items
 
 
 class FrameStore:

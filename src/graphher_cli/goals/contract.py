@@ -82,24 +82,27 @@ class GoalContract:
             return self._ends_on_success
         return self._uses_compute_terminated or endings.seems_to_end_at_goal(self.facts)
 
-    def judge(self, query: Query) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each step under its goal: the reward, whether it ends at that goal, and whether that is unknown."""
+    def judge(self, query: Query) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:
+        """For each step under its goal: the reward, whether it ends at that goal, and whether that is unknown.
+
+        None stands for "no" at every step.
+        """
         calls, facts = self._calls, self.facts
-        rewards, none = calls.rewards(query), np.zeros(len(query.infos), bool)
+        rewards = calls.rewards(query)
         if not self.ends_on_success:
-            return rewards, none, none
+            return rewards, None, None
         if self._uses_compute_terminated:
             # Where the two functions agree, one batched call of compute_reward is faster than a loop over the other.
             agree = facts.terminated_at_best and not (facts.went_on_at_goal or facts.success_gap or facts.info_keys)
             if facts.terminated_batched or not (agree and facts.reward_batched):
-                return rewards, calls.endings(query), none
-            return rewards, self._gaps(query, rewards) <= endings.SLACK, none
+                return rewards, calls.endings(query), None
+            return rewards, self._gaps(query, rewards) <= endings.SLACK, None
         threshold = endings.threshold(facts)
         values = query.achieved.distances(query.desired) if threshold.by_distance else self._gaps(query, rewards)
         return rewards, *threshold.judge(values)
 
     def _gaps(self, query: Query, rewards: np.ndarray) -> np.ndarray:
-        return self._calls.rewards(query._replace(desired=query.achieved)) - rewards
+        return self._calls.rewards(Query(query.achieved, query.achieved, query.infos)) - rewards
 
     def needed(self, info: Info) -> Info:
         """The part of `info` that the goal functions need."""

@@ -28,10 +28,10 @@ class Threshold(NamedTuple):
         """Whether every success was right at its goal, as under a sparse reward."""
         return self.success <= SLACK
 
-    def judge(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def judge(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Which gaps or distances are at the goal, and which lie between the bounds, where nobody can tell."""
         at_goal = values <= self.success + SLACK
-        return at_goal, ~at_goal & (values < self.miss - SLACK) & (not self.is_exact)
+        return at_goal, None if self.is_exact else ~at_goal & (values < self.miss - SLACK)
 
 
 def thresholds(facts: Facts) -> list[Threshold]:

@@ -159,35 +159,41 @@ class Rewards:
 
     def real(self, step: Any) -> Outcome:
         """The outcomes under the real goals."""
-        endings = step[STEP_ENDING]
-        return Outcome(self._charged(step[STEP_REWARD].copy(), endings == ENDS_OTHERWISE), endings != GOES_ON)
+        rewards, endings = step[STEP_REWARD].copy(), step[STEP_ENDING]
+        if self.failure_reward is not None:
+            self._charge(rewards, endings == ENDS_OTHERWISE)
+        return Outcome(rewards, endings != GOES_ON)
 
-    def relabelled(self, step: Any, chosen: np.ndarray, query: Query) -> tuple[Outcome, np.ndarray]:
+    def relabelled(self, step: Any, chosen: np.ndarray, query: Query) -> tuple[Outcome, np.ndarray | None]:
         """The outcomes of the `chosen` rows under the goals of `query`, and which of their endings are unknown."""
         goal_rewards, ends_at_goal, unknown = self.contract.judge(query)
         rewards = goal_rewards + step[EXTRA_REWARD][chosen]
         if self.objects.credit_within:
             rewards -= (goal_rewards == 0) * step[STEP_GOAL_COST][chosen]
         failed = step[STEP_ENDING][chosen] == ENDS_OTHERWISE
-        return Outcome(self._charged(rewards, failed & ~ends_at_goal), ends_at_goal | failed), unknown
+        if self.failure_reward is not None:
+            self._charge(rewards, failed if ends_at_goal is None else failed & ~ends_at_goal)
+        return Outcome(rewards, failed if ends_at_goal is None else failed | ends_at_goal), unknown
 
     def updated(self, step: Any, query: Query) -> tuple[np.ndarray, Arrays]:
         """Which real steps the goal functions now judge otherwise, and the columns that `label` would now give."""
         goal_rewards, ends_at_goal, _ = self.contract.judge(query)
-        rewards, failed = goal_rewards + step[EXTRA_REWARD], step[STEP_ENDING] == ENDS_OTHERWISE
-        endings = np.select([ends_at_goal, failed], [ENDS_AT_GOAL, ENDS_OTHERWISE], GOES_ON)
+        rewards = goal_rewards + step[EXTRA_REWARD]
+        endings = np.where(step[STEP_ENDING] == ENDS_OTHERWISE, ENDS_OTHERWISE, GOES_ON)
+        if ends_at_goal is not None:
+            endings[ends_at_goal] = ENDS_AT_GOAL
         return ~close(rewards, step[STEP_REWARD]), {STEP_REWARD: rewards, STEP_ENDING: endings}
 
     def in_helper_task(self, step: Any, is_met: np.ndarray) -> Outcome:
         """The outcomes in a helper task, which has the env's best and worst rewards, and never ends at its goal."""
         worst, best = self.contract.facts.reward_range
-        failed = step[STEP_ENDING] == ENDS_OTHERWISE
-        return Outcome(self._charged(np.where(is_met, best, worst) + step[EXTRA_REWARD], failed), failed)
+        rewards, failed = np.where(is_met, best, worst) + step[EXTRA_REWARD], step[STEP_ENDING] == ENDS_OTHERWISE
+        if self.failure_reward is not None:
+            self._charge(rewards, failed)
+        return Outcome(rewards, failed)
 
-    def _charged(self, rewards: np.ndarray, failed: np.ndarray) -> np.ndarray:
-        if (ceiling := self.failure_reward) is not None:
-            rewards[failed] = rewards[failed].clip(max=ceiling)
-        return rewards
+    def _charge(self, rewards: np.ndarray, failed: np.ndarray) -> None:
+        rewards[failed] = np.minimum(rewards[failed], self.failure_reward or 0)
 
     @property
     def failure_reward(self) -> float | None:

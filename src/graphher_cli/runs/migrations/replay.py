@@ -51,10 +51,13 @@ def _has_focus(spec: Stored | None) -> bool:
 
 @upgrades("config", to=2)
 def _focus_leaves_a_config(config: Stored) -> None:
-    if _has_focus(config["pipeline"]["env"]):
-        config["pipeline"]["input"] = _inputs_without_signals(config["pipeline"]["input"])
-        if (relay := config["buffer"].get("relay")) and relay.get("grip_action") is not None:
-            relay["release"] = True
+    pipelines, buffer = config.get("pipeline") or {}, config.get("buffer")
+    if not _has_focus(pipelines.get("env")):
+        return
+    if "seed" in config and pipelines.get("input"):
+        pipelines["input"] = _inputs_without_signals(pipelines["input"])
+    if isinstance(buffer, dict) and (relay := buffer.get("relay")) and relay.get("grip_action") is not None:
+        relay.setdefault("release", True)
 
 
 @upgrades("model", to=2)
@@ -190,7 +193,7 @@ def _buffer_as_plain_state(pickled: Stored) -> None:
     options = dict(pickled)
     store = options.pop("store")
     held = slice(store._head, store._tail + 1)
-    table = [{key: value for key, value in vars(ring).items() if key != "items"} for ring in store.table.rings]
+    table = [{key: value for key, value in vars(ring).items() if key in ("start", "parts", "size")} for ring in store.table.rings]
     state = {
         "store": {
             "table": table + [frames.get_state() for frames in vars(store.table).get("_frame_stores", ())],
