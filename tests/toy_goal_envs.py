@@ -130,11 +130,6 @@ class NestedGoals(Puck):
         return -float(np.hypot(achieved["x"] - desired["x"], achieved["y"] - desired["y"])[0] > self.radius)
 
 
-class Leaky(Puck):
-    def observe(self):
-        return super().observe() | {"observation": self.goal - self.at}
-
-
 class Rescaled(Puck):
     def reward(self, info):
         return 10 * super().reward(info)

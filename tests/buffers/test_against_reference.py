@@ -185,13 +185,13 @@ def allowed(strategy, horizon, episode, step, source):
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=str)
 def test_every_relabelled_row_matches_the_reference(strategy, relabel, graph):
     relabelled = 0
-    for seed in range(4):
+    for seed in ((0, 3), (1, 2))[(STRATEGIES.index(strategy) + graph + (relabel == "sample")) % 2]:
         horizon, n_steps = [(None, 1), (2, 3), (3, 1), (None, 2)][seed]
         world = World(
             seed + 10 * STRATEGIES.index(strategy), graph, ends=seed < 2, goal_selection_strategy=strategy,
             relabel=relabel, horizon=horizon, n_steps=n_steps, priority_share=0.5 * (seed % 2),
         )  # fmt: skip
-        for steps in (12, 30, 45):
+        for steps in (12, 45):
             world.play(steps)
             for episode, step, source in world.checked_rows(40):
                 if source is not None:

@@ -293,7 +293,7 @@ def test_a_second_helper_task_takes_its_own_share_and_number():
             return np.abs(achieved - goals).max(1) < 0.5
 
     buffer = relay_buffer(share=0.3)
-    buffer.rewards.helpers += (Home(),)
+    buffer.reward_model.helpers += (Home(),)
     sample = buffer.sample(4000)
     tasks = sample.observations["helper"][:, 0].long()
     assert np.bincount(tasks) / 4000 == pytest.approx([0.5, 0.3, 0.2], abs=0.03)

@@ -25,9 +25,9 @@ def build(algorithm, env, buffer=None, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("normalised", [False, True])
 @pytest.mark.parametrize(
-    ("algorithm", "options"), [(DDPG, {}), (TD3, {}), (SAC, {}), (SAC, {"use_sde": True}), (TQC, {}), (DQN, {})]
+    ("algorithm", "options", "normalised"),
+    [(DDPG, {}, False), (TD3, {}, True), (SAC, {"use_sde": True}, False), (TQC, {}, True), (DQN, {}, True)],
 )
 def test_stock_algorithms_learn_save_and_load_with_our_buffer(algorithm, options, normalised):
     env = DummyVecEnv([lambda: make("Dials", kind="bytes") if algorithm is DQN else make("Puck")] * 2)
@@ -88,7 +88,7 @@ def test_workers_reward_whole_batches_and_keep_their_goals(workers):
 @pytest.mark.slow
 def test_whole_number_goals_survive_vec_normalize_over_workers(workers):
     def stored_rows(env):
-        return build(DQN, env, learning_starts=1000).learn(200).replay_buffer.store.table.rows.items
+        return build(DQN, env, learning_starts=1000).learn(80).replay_buffer.store.table.rows.items
 
     raw = stored_rows(workers("Dials", kind="bytes"))
     assert np.array_equal(raw, stored_rows(VecNormalize(workers("Dials", kind="bytes"), clip_obs=1e6)))

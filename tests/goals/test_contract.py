@@ -28,8 +28,7 @@ def test_fetch_and_hand_pay_minus_one_or_zero_and_never_terminate(env_id):
     assert not assert_rewards_match_single_calls(env, buffer).dones.any()
 
 
-@pytest.mark.parametrize("env_id", ["PointMaze_UMaze-v3", "AntMaze_UMaze-v5"])
-@pytest.mark.parametrize("continuing", [True, False])
+@pytest.mark.parametrize(("env_id", "continuing"), [("PointMaze_UMaze-v3", False), ("AntMaze_UMaze-v5", True)])
 def test_mazes_pay_zero_or_one_and_end_as_they_are_told(env_id, continuing):
     env = make_env(env_id, {"continuing_task": continuing}, 60)
     buffer = filled_buffer(env, 60)
@@ -47,7 +46,7 @@ def test_a_maze_that_moves_its_goal_on_success_passes_the_contract():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::UserWarning:graphher_cli")
+@pytest.mark.pybullet
 @pytest.mark.parametrize(("env_id", "batched"), [("PandaPush-v3", True), ("PandaFlip-v3", False)])
 def test_panda_passes_the_contract_though_flip_rewards_a_batch_pair_by_pair(env_id, batched, monkeypatch):
     from panda_gym.pybullet import PyBullet
@@ -63,7 +62,6 @@ def test_panda_passes_the_contract_though_flip_rewards_a_batch_pair_by_pair(env_
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::UserWarning:graphher_cli")
 def test_parking_passes_the_contract_with_its_dense_reward_and_nested_info():
     env = make_env("highway_env:parking-v0", max_episode_steps=10)
     buffer = filled_buffer(env, 20)

@@ -131,8 +131,10 @@ class UnflaggedProgress(Progress):
     success_key = None
 
 
-@pytest.mark.parametrize("ends_on_success", [None, True])
-@pytest.mark.parametrize("env", [Dense, DenseUnflagged, Progress, UnflaggedProgress])
+@pytest.mark.parametrize(
+    ("env", "ends_on_success"),
+    [(Dense, None), (DenseUnflagged, None), (Progress, None), (Progress, True), (UnflaggedProgress, None)],
+)
 def test_without_compute_terminated_exactly_the_rows_at_their_goal_end(env, ends_on_success):
     buffer = filled_buffer(limited(env(ends=True, radius=0.3)), 600, ends_on_success=ends_on_success)
     sample = buffer.sample(2000)

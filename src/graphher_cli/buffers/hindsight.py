@@ -43,17 +43,17 @@ SEARCHED_ROWS = 256  # for copies of the goal
 class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     """Takes the place of SB3's `HerReplayBuffer`. It has the same arguments, and more.
 
-    :param n_sampled_goal: the number of relabelled rows for each real one.
-    :param goal_selection_strategy: future, final, episode, random or actual; or a mapping from those to weights.
+    :param n_sampled_goal: the number of relabelled transitions for each real one.
+    :param goal_selection_strategy: `future`, `final`, `episode`, `random` or `actual`; or a mapping of these to weights.
     :param copy_info_dict: stores each step's whole info, and not just the keys that the goal functions need.
     :param handle_timeout_termination: bootstraps the value of a step that timed out.
     :param horizon: how many steps ahead a future goal may lie.
     :param n_steps: the length of n-step returns; above 1 it needs `gamma`.
     :param gamma: the algorithm's discount, which also sets the cost of ending early. It defaults to SB3's 0.99.
-    :param relabel: "sample" draws new goals for every batch; "episode_end" fixes them when an episode is stored.
+    :param relabel: `sample` draws new goals for every batch; `episode_end` fixes them when the episode ends.
     :param priority_share: the share of each batch that favours episodes whose achieved goal moved far.
     :param priority_cap: the distance beyond which an episode gains no more priority.
-    :param ends_on_success: whether reaching the goal ends an episode. By default, real steps show this.
+    :param ends_on_success: whether reaching the goal ends an episode. Unset, it is inferred from real steps.
     :param keep_extra_reward: accepts a reward term that `compute_reward` lacks, and adds it under every goal.
     :param success_key: the info key that marks success, if it is neither `is_success` nor `success`.
     :param still_distance: an achieved goal that stays this close to its start has not moved, and gets no priority.
@@ -63,7 +63,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     """
 
     part_length = None  # Goals come from the whole episode, so it cannot be stored in parts.
-    _built = (*EpisodeReplayBuffer._built, "env", "rewards", "selection", "_tally")
+    _built = (*EpisodeReplayBuffer._built, "env", "reward_model", "selection", "_tally")
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         if self.objects.credit_within:  # The learner's goals must be held, and the rest of its reward is costs.
             contract = GoalContract(None, False, True, self.success_key)
         helpers = () if self.relay is None else (self.relay,)
-        self.rewards = Rewards(contract, self.observation_space[ACHIEVED_GOAL], self.objects, helpers, self.gamma)
+        self.reward_model = Rewards(contract, self.observation_space[ACHIEVED_GOAL], self.objects, helpers, self.gamma)
         self.selection = GoalSelection(self.goal_selection_strategy, self.horizon)
         self.env = None
         self._tally: Counter[str] = Counter()
@@ -133,11 +133,11 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     @property
     def contract(self) -> GoalContract:
         """What real steps have shown of the env's goal functions."""
-        return self.rewards.contract
+        return self.reward_model.contract
 
     @contract.setter
     def contract(self, contract: GoalContract) -> None:
-        self.rewards.contract = contract
+        self.reward_model.contract = contract
 
     @property
     def _fixes_goals(self) -> bool:
@@ -147,14 +147,14 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     def sampler(self) -> HindsightSampler:
         """What `sample` draws with. `dataclasses.replace` makes one with other goals."""
         return HindsightSampler(
-            self.store, self.rng, self.n_steps, self.gamma, self.rewards, self.selection, self.her_ratio,
+            self.store, self.rng, self.n_steps, self.gamma, self.reward_model, self.selection, self.her_ratio,
             self.priority_share, self.goal_parts, self._fixes_goals, self._tally,
         )  # fmt: skip
 
     def set_env(self, env: Any) -> None:
         """Sets the env whose `compute_reward` relabels; it need not be one that is training."""
         self.env = env
-        self.rewards.follow(env)
+        self.reward_model.follow(env)
         self.contract.reference = None
 
     def check_env(self, env: gymnasium.Env) -> None:
@@ -170,18 +170,18 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     def with_store(self, store: EpisodeStore) -> Self:
         """As the base class's. The view shares the goal contract, and its episodes stay out of the diagnostics."""
         view = super().with_store(store)
-        view.env, view.rewards, view._tally = None, copy.copy(self.rewards), Counter()
+        view.env, view.reward_model, view._tally = None, copy.copy(self.reward_model), Counter()
         return view
 
     def _step_leaves(self) -> dict[str, spaces.Space]:
-        leaves = super()._step_leaves() | self.rewards.step_leaves()
+        leaves = super()._step_leaves() | self.reward_model.step_leaves()
         if self._fixes_goals:
             for key, dtype in zip(FIXED, (np.int64, np.float32, np.bool_, np.int32), strict=True):
                 leaves[key] = spaces.Box(0, 1, (self.n_sampled_goal,), dtype)
         return leaves
 
     def _own_keys(self) -> list[str]:
-        return [*super()._own_keys(), *[HELPER] * bool(self.rewards.helpers)]
+        return [*super()._own_keys(), *[HELPER] * bool(self.reward_model.helpers)]
 
     def _next_state(self, next_obs: Arrays, env: int, info: dict[str, Any]) -> Arrays | None:
         if info.get(TASK_CHANGED):
@@ -193,19 +193,21 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         return super()._next_state(next_obs, env, info)
 
     def _goals(self, columns: Arrays, key: str) -> Goals:
-        return Goals(columns[key], columns[COUNTS][:, 0] if isinstance(self.rewards.goal_space, NodeRows) else None)
+        return Goals(
+            columns[key], columns[COUNTS][:, 0] if isinstance(self.reward_model.goal_space, NodeRows) else None
+        )
 
     def _kept_info(self, reached: Arrays, info: dict[str, Any]) -> dict[str, Any]:
         info = {key: value for key, value in info.items() if key != LAST}
         if self.contract.watching:
-            self.rewards.follow(self.env)
+            self.reward_model.follow(self.env)
         achieved, desired = (self._goals(reached, key) for key in GOAL_KEYS)
         kept = self.contract.observe_step(achieved, desired, info)
         return snapshot(info if self.copy_info_dict else kept)  # The env may update its info in place.
 
     def add_episode(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
         """Stores a whole episode, as one part for each task. The steps from one task to the next are left out."""
-        self.rewards.follow(self.env)
+        self.reward_model.follow(self.env)
         changes = [step for step, info in enumerate(infos) if info.get(TASK_CHANGED)]
         for change, stop in itertools.pairwise([-1, *changes, len(infos)]):
             if (start := change + 1) < stop:
@@ -217,7 +219,9 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
 
     def _add_part(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
         facts, rules = self.contract.facts, self._rules()
-        if not self.rewards.label(columns, infos):  # Nobody can tell yet if the last step was a success or a crash.
+        if not self.reward_model.label(
+            columns, infos
+        ):  # Nobody can tell yet if the last step was a success or a crash.
             columns, infos = self._cut(columns, 0, len(infos) - 1), infos[:-1]
         if facts.rewards_outdated and not self.contract.in_transition:
             facts.rewards_outdated = False
@@ -238,7 +242,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
 
     def _rules(self) -> tuple[Any, ...]:
         """What has been learnt about endings, on which the relabellings that `fix` has stored depend."""
-        return self.contract.ends_on_success, self.contract.facts.success_gap > 0, self.rewards.failure_reward
+        return self.contract.ends_on_success, self.contract.facts.success_gap > 0, self.reward_model.failure_reward
 
     def _fix_goals(self, steps: Draw) -> None:
         if self._fixes_goals:
@@ -274,7 +278,9 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
                 copies.rewrite_copies(self.contract.facts.goal_copies, arrays.__getitem__)
             if batch.helpers:
                 arrays[HELPER] = np.zeros((len(batch.returns.steps), 1), np.float32)
-            for number, (task, (chosen, goals)) in enumerate(zip(self.rewards.helpers, batch.helpers, strict=True), 1):
+            for number, (task, (chosen, goals)) in enumerate(
+                zip(self.reward_model.helpers, batch.helpers, strict=True), 1
+            ):
                 arrays[ACHIEVED_GOAL][chosen] = task.achieved(arrays).take(chosen, 0)
                 arrays[DESIRED_GOAL][chosen], arrays[HELPER][chosen] = goals.values, number
         return ends

@@ -4,6 +4,7 @@ A copy that kept the real goal would show the networks which rows are relabelled
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -37,7 +38,7 @@ def rewrite_copies(copies: list[GoalCopy], columns: Columns) -> None:
     terms = _goal_terms(columns)
     for key, index, term, scale, shift in copies:
         leaf, values = columns(key), scale * terms[:, term] + shift
-        place = np.unravel_index(index, leaf.shape[1:]) if leaf.ndim > 1 else ()
+        place: Any = np.unravel_index(index, leaf.shape[1:]) if leaf.ndim > 1 else ()
         leaf[:, *place] = values if leaf.dtype.kind == "f" else np.rint(values)
 
 
@@ -83,7 +84,7 @@ def find_copies(keys: list[str], columns: Columns, n_episodes: int) -> list[Goal
 
     copies = []
     for column, matches in enumerate(_is_linear(values, terms) & free[:, None] & (n_goals >= 2)):
-        fits = [(term, sign, 0.0) for term in np.flatnonzero(matches) for sign in (1.0, -1.0)]
+        fits: list[Any] = [(term, sign, 0.0) for term in np.flatnonzero(matches) for sign in (1.0, -1.0)]
         fits += [(t, *np.polyfit(terms[:, t], values[:, column], 1)) for t in np.flatnonzero(matches & (n_goals >= 4))]
         for term, scale, shift in fits:
             if free[column] and _same(values[:, column], scale * terms[:, term] + shift):

@@ -51,12 +51,15 @@ def _has_focus(spec: Stored | None) -> bool:
 
 @upgrades("config", to=2)
 def _focus_leaves_a_config(config: Stored) -> None:
-    pipelines, buffer = config.get("pipeline") or {}, config.get("buffer")
+    pipelines = config["pipeline"]
     if not _has_focus(pipelines.get("env")):
         return
-    if "seed" in config and pipelines.get("input"):
-        pipelines["input"] = _inputs_without_signals(pipelines["input"])
-    if isinstance(buffer, dict) and (relay := buffer.get("relay")) and relay.get("grip_action") is not None:
+    if config.get("scene"):  # A copy of a newer config may come this way, and has no signals to drop.
+        for arguments in pipelines["input"].values():
+            _stop_dropping_signals(arguments)
+    else:
+        pipelines["input"] = _inputs_without_signals(pipelines.get("input"))
+    if (relay := config["buffer"].get("relay")) and relay.get("grip_action") is not None:
         relay.setdefault("release", True)
 
 
@@ -119,7 +122,7 @@ def _upgrade_store(store: Stored, gives_credit: bool, images: dict[str, Any]) ->
     if not (gives_credit or images or "focus_moved" in ring["parts"][0].dtype.names):
         return
     rows = np.concatenate(ring["parts"])
-    columns = {key: rows[key] for key in rows.dtype.names}
+    columns = {key: rows[key] for key in rows.dtype.names or ()}
     if gives_credit:  # The cost was stored with the observation after its step.
         costs = np.roll(rows["clinging"][:, 0], -1) if "clinging" in columns else np.zeros(len(rows), np.float32)
         columns["step.goal_cost"] = costs
@@ -163,6 +166,7 @@ def _gives_credit(config: Stored) -> bool:
 
 @upgrades("checkpoint", to=2)
 def _upgrade_checkpointed_buffer(checkpoint: Stored) -> None:
+    import numpy as np
     from gymnasium import spaces
 
     from graphher_cli.spaces.codec import ObservationCodec
@@ -171,11 +175,14 @@ def _upgrade_checkpointed_buffer(checkpoint: Stored) -> None:
     _without_signals(checkpoint["envs"]["observations"])
     if (state := checkpoint["model"]["buffer"]) is None:
         return
-    ring, leaves = state["store"]["table"][0], {}
+    ring = state["store"]["table"][0]
+    leaves: Any = {}
     if checkpoint.get("best_model"):
         leaves = ObservationCodec(space_from_json(checkpoint["best_model"]["interface"]["observation_space"])).space
     elif "size" not in ring:  # Nothing else says which bytes are pixels.
-        leaves = {key: spaces.Box(0, 255, kind.shape, "u1") for key, (kind, _) in ring["parts"][0].dtype.fields.items()}
+        leaves = {
+            key: spaces.Box(0, 255, kind.shape, np.uint8) for key, (kind, _) in ring["parts"][0].dtype.fields.items()
+        }
     _upgrade_buffer_state(state, _gives_credit(checkpoint["config"]), dict(leaves.items()))
 
 
@@ -193,7 +200,10 @@ def _buffer_as_plain_state(pickled: Stored) -> None:
     options = dict(pickled)
     store = options.pop("store")
     held = slice(store._head, store._tail + 1)
-    table = [{key: value for key, value in vars(ring).items() if key in ("start", "parts", "size")} for ring in store.table.rings]
+    table = [
+        {key: value for key, value in vars(ring).items() if key in ("start", "parts", "size")}
+        for ring in store.table.rings
+    ]
     state = {
         "store": {
             "table": table + [frames.get_state() for frames in vars(store.table).get("_frame_stores", ())],
