@@ -21,6 +21,7 @@ from graphher_cli.training.curriculum import Curriculum
 from graphher_cli.training.evaluator import Evaluator
 from graphher_cli.training.signals import StopSignals
 from graphher_cli.training.snapshot import get_model_state, require_finite, set_model_state, set_noise_state
+from graphher_cli.training.symmetry import Symmetries
 from graphher_cli.training.training_log import TrainingLog
 
 SLOW_ROLLOUT_SECONDS = 1.0
@@ -45,6 +46,7 @@ class Trainer:
         self.log = TrainingLog(checked, model, folder, checkpoint and checkpoint["log"])
         self.evaluator = Evaluator(checked, model, folder, self.log)
         self.curriculum = Curriculum(self.settings, self.envs, getattr(model, "replay_buffer", None))
+        self.symmetries = Symmetries(model)
         self.callbacks = RunCallbacks(self._after_step)
         self.train_seconds = self.checkpoint_seconds = 0.0
         self.stopped_early = False  # by `eval.stop_at` or a callback
@@ -94,6 +96,7 @@ class Trainer:
                 self._save_rollout_start()
                 return
             self.model.update()
+            self.symmetries.update(self.step)
             seconds = time.perf_counter() - self.evaluator.seconds - started
             self.train_seconds += seconds
             self._evaluate_and_log()
@@ -146,7 +149,9 @@ class Trainer:
         self.stopped_early = self.callbacks.stop_requested or (bool(scores) and self.evaluator.reached_target())
         if scores or new_stage or self._has_passed(self.settings.log.every, self.log.step):
             require_finite(self.model)
-            self.log.write_row(self.step, self.train_seconds, self.curriculum.logged() | scores)
+            self.log.write_row(
+                self.step, self.train_seconds, self.curriculum.logged() | self.symmetries.logged() | scores
+            )
             self.folder.write_info(self._update_info())
 
     @property
@@ -169,6 +174,7 @@ class Trainer:
     def _live_state(self) -> dict[str, Any]:
         """The part of a checkpoint that changes within a rollout."""
         state = {"model": get_model_state(self.model), "envs": self.envs.get_state()}
+        state["symmetries"] = self.symmetries.get_state()
         return state | {"curriculum": self.curriculum.get_state(), "callbacks": self.callbacks.get_state()}
 
     def _save_rollout_start(self) -> None:
@@ -192,6 +198,7 @@ class Trainer:
     def _restore(self, checkpoint: dict[str, Any], has_success: bool) -> None:
         with self.curriculum.restoring(checkpoint["curriculum"]):
             self.model._last_obs, diverged = self.envs.restore(checkpoint["envs"], has_success)
+        self.symmetries.set_state(checkpoint["symmetries"])
         set_model_state(self.model, checkpoint["model"])
         if diverged:
             warn(
