@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from graphher_cli.agent.agent import Agent
-from graphher_cli.agent.workers import EnvWorker, LocalEnv
-from graphher_cli.envs.outcomes import Outcome, SuccessRule, judged_together
+from graphher_cli.agent.workers import EnvGroup, EnvWorker, Request
+from graphher_cli.envs.outcomes import Outcome, OutcomeRecorder, SuccessRule, judged_together, with_time_limit
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.runs.logs import COUNTED, OUTCOMES
 
@@ -38,33 +38,40 @@ def play(
     `workers` play in place of `env`, if the actions are deterministic. They are served in turn, so which one plays an
     episode never depends on their speed. The policy sees one observation at a time, as a batch would round otherwise.
     """
-    envs = workers if workers and deterministic else [LocalEnv(env, rule, max_steps, info_keys, on_step)]
+    groups: list[Any] = list(workers)
+    if not (workers and deterministic):
+        groups = [EnvGroup([OutcomeRecorder(with_time_limit(env, max_steps), rule, info_keys)], on_step)]
     outcomes: dict[int, Outcome] = {}
     unplayed = iter(range(episodes))
-    playing: deque[tuple[Any, int, Any]] = deque()  # each busy env, its episode's number, and the agent's state in it
+    playing: dict[Hashable, tuple[int, Any]] = {}  # each busy env's episode, and the agent's state in it
 
-    def start_episode(env: Any) -> None:
-        if not stop() and (number := next(unplayed, None)) is not None:
-            env.start(own_seed := episode_seed(seed, EVALUATION, 0, number))
-            if not deterministic:
-                torch.manual_seed(own_seed)
-            playing.append((env, number, None))
-
-    for one in envs:
-        start_episode(one)
-    while playing and not stop():
-        one, number, state = playing.popleft()
-        observation, outcome = one.result()
+    def next_request(place: Hashable, observation: Any = None, outcome: Outcome | None = None) -> Request | None:
         if outcome is not None:
             require_finite(outcome)
-            outcomes[number] = outcome
-            start_episode(one)
-            continue
-        action, state = agent.predict(observation, state, deterministic=deterministic)
-        if isinstance(action, np.ndarray) and action.dtype.kind == "f" and not np.isfinite(action).all():
-            raise FloatingPointError("the policy gave a NaN action in an evaluation; check the env's observations")
-        one.act(action)
-        playing.append((one, number, state))
+            outcomes[playing.pop(place)[0]] = outcome
+        if place in playing:
+            number, state = playing[place]
+            action, state = agent.predict(observation, state, deterministic=deterministic)
+            if isinstance(action, np.ndarray) and action.dtype.kind == "f" and not np.isfinite(action).all():
+                raise FloatingPointError("the policy gave a NaN action in an evaluation; check the env's observations")
+            playing[place] = number, state
+            return Request(action=action)
+        if (following := next(unplayed, None)) is None:
+            return None
+        playing[place], own_seed = (following, None), episode_seed(seed, EVALUATION, 0, following)
+        if not deterministic:
+            torch.manual_seed(own_seed)
+        return Request(seed=own_seed)
+
+    waiting = deque(groups)
+    while waiting and not stop():
+        group = waiting.popleft()
+        is_new = not any((group, index) in playing for index in range(group.size))
+        results = dict.fromkeys(range(group.size), ()) if is_new else group.receive()
+        requests = {index: one for index, result in results.items() if (one := next_request((group, index), *result))}
+        if requests:
+            group.send(requests)
+            waiting.append(group)
     return judged_together([outcomes[number] for number in sorted(outcomes)])
 
 

@@ -7,9 +7,9 @@ import contextlib
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 
@@ -19,74 +19,79 @@ from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, Succes
 from graphher_cli.envs.vector.worker import Worker, receive_message
 from graphher_cli.errors import RunFailed
 
+ENVS_EACH = 5  # Each message carries a step of them all, so the processes take turns less often.
 MIN_EPISODES_EACH = 10  # Fewer would not repay a worker's start.
 CLOSING_SECONDS = 5.0
 
 Result = tuple[Any, Outcome | None]  # an observation, and the outcome if the episode has ended
 
 
-class LocalEnv(OutcomeRecorder):
-    """An env that is played through `start` and `act`. `on_step` gets the info of each."""
+class Request(NamedTuple):
+    """What an env does next: a reset with `seed` if that is set, and otherwise a step with `action`."""
 
-    def __init__(
-        self,
-        env: gymnasium.Env,
-        rule: SuccessRule,
-        max_steps: int,
-        info_keys: Sequence[str],
-        on_step: Callable[[dict[str, Any]], None] = lambda info: None,
-    ) -> None:
-        super().__init__(with_time_limit(env, max_steps), rule, info_keys)
-        self._on_step = on_step
-
-    def start(self, seed: int) -> Result:
-        """Starts an episode."""
-        return self._keep(*self.reset(seed=seed))
-
-    def act(self, action: Any) -> Result:
-        """Takes a step."""
-        observation, *_, info = self.step(action)
-        return self._keep(observation, info)
-
-    def _keep(self, observation: Any, info: dict[str, Any]) -> Result:
-        self._on_step(info)
-        self._result = observation, info.get(OUTCOME)
-        return self._result
-
-    def result(self) -> Result:
-        """What the last `start` or `act` gave."""
-        return self._result
+    seed: int | None = None
+    action: Any = None
 
 
-def _build(settings: Settings, rule: SuccessRule) -> LocalEnv:
-    return LocalEnv(build_env(settings.env, settings.seed), rule, settings.eval.max_steps, settings.log.info_keys)
+class EnvGroup(gymnasium.Env):
+    """Envs that record their outcomes, by index. `on_step` gets the info of each reset and step.
+
+    It is itself an env only so that a worker can hold it.
+    """
+
+    observation_space = action_space = gymnasium.spaces.Discrete(1)
+
+    def __init__(self, envs: list[OutcomeRecorder], on_step: Callable[[Any], None] = lambda info: None) -> None:
+        self._envs, self._on_step, self.size = envs, on_step, len(envs)
+
+    def send(self, requests: dict[int, Request]) -> dict[int, Result]:
+        """Carries out the requests."""
+        self._results = {}
+        for index, (seed, action) in requests.items():
+            env = self._envs[index]
+            observation, *_, info = env.step(action) if seed is None else env.reset(seed=seed)
+            self._on_step(info)
+            self._results[index] = observation, info.get(OUTCOME)
+        return self._results
+
+    def receive(self) -> dict[int, Result]:
+        """The results of the last requests."""
+        return self._results
+
+    def close(self) -> None:
+        """Closes the envs."""
+        for env in self._envs:
+            env.close()
 
 
-class EnvWorker(Worker):
-    """A `LocalEnv` in a process of its own. No method but `result` waits for it, not even the constructor."""
+def _build(settings: Settings, rule: SuccessRule) -> EnvGroup:
+    envs = (with_time_limit(build_env(settings.env, settings.seed), settings.eval.max_steps) for _ in range(ENVS_EACH))
+    return EnvGroup([OutcomeRecorder(env, rule, settings.log.info_keys) for env in envs])
+
+
+class EnvWorker:
+    """An `EnvGroup` in a process of its own. The constructor does not wait for it to start."""
+
+    size = ENVS_EACH
 
     def __init__(self, settings: Settings, rule: SuccessRule) -> None:
         with open(os.devnull) as no_shared_memory:  # noqa: PTH123
-            super().__init__(no_shared_memory.fileno())
-        self.send(pickle.dumps(("build", (partial(_build, settings, rule),))))
+            self.worker = Worker(no_shared_memory.fileno())
+        self.worker.send(pickle.dumps(("build", (partial(_build, settings, rule),))))
 
-    def start(self, seed: int) -> None:
-        """Starts an episode. An answer that is still due is dropped."""
-        if self.busy:
-            self.result()
-        self.send(pickle.dumps(("env_method", ("start", (seed,), {}))))
+    def send(self, requests: dict[int, Request]) -> None:
+        """Starts on the requests. An answer that is still due is dropped."""
+        if self.worker.busy:
+            self.receive()
+        self.worker.send(pickle.dumps(("env_method", ("send", (requests,), {}))))
 
-    def act(self, action: Any) -> None:
-        """Starts a step."""
-        self.send(pickle.dumps(("env_method", ("act", (action,), {}))))
-
-    def result(self) -> Any:
-        """Waits for what the last `start` or `act` gives."""
+    def receive(self) -> Any:
+        """Waits for the results of the last requests."""
         try:
-            succeeded, value = pickle.loads(receive_message(self.replies))
+            succeeded, value = pickle.loads(receive_message(self.worker.replies))
         except EOFError:
             raise RunFailed("A worker of the evaluation has died. Set eval.workers=0 to see more.") from None
-        self.busy = False
+        self.worker.busy = False
         if not succeeded:
             error, trace = value
             error.add_note(f"In a worker of the evaluation:\n{trace}")
@@ -107,8 +112,8 @@ def started_workers(settings: Settings, rule: SuccessRule, episodes: int) -> Ite
             workers.append(EnvWorker(settings, rule))
         yield workers
     finally:
-        for worker in workers:
-            worker.ask_to_stop()
+        for one in workers:
+            one.worker.ask_to_stop()
         deadline = time.monotonic() + CLOSING_SECONDS
-        for worker in workers:
-            worker.reap(deadline)
+        for one in workers:
+            one.worker.reap(deadline)
