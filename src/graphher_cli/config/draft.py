@@ -1,16 +1,19 @@
 """A run's config between composing and inspecting, when what depends on the env is still open."""
 
-import re
-from typing import Any
+from __future__ import annotations
 
-from graphher_cli.config.capabilities import AUTO, BUFFERS, POLICIES, TABLES
+import re
+from typing import TYPE_CHECKING, Any
+
+from graphher_cli.config.capabilities import AUTO, TABLES
 from graphher_cli.config.choices import Choices, SpaceFacts, fill_auto
 from graphher_cli.config.composer import Composer, Config
 from graphher_cli.config.sections import Section
 from graphher_cli.config.settings import EnvSettings, Seed, Settings
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.scenes.derived import derived_config, entity_graph, merged
-from graphher_cli.scenes.scene import Scene
+
+if TYPE_CHECKING:  # Scenes import Gymnasium, for which a misspelt key should not have to wait.
+    from graphher_cli.scenes.scene import Scene
 
 
 class _KnownAtOnce(Section):
@@ -64,6 +67,8 @@ class Draft:
 
     def settings(self, facts: SpaceFacts, scene: Scene | None = None, masked: bool = False) -> Settings:
         """The settings for an env with these facts, this scene and, if `masked`, an action mask."""
+        from graphher_cli.config.scene_config import with_scene
+
         config = with_scene(self.chosen(seen_through(facts, scene), scene), scene)
         if masked and config["env"].get("mask_actions") is None:
             config["env"]["mask_actions"] = True
@@ -108,49 +113,3 @@ def _named_choices(config: Config) -> Choices:
         if name != AUTO and name not in TABLES[group]:
             raise UsageError(f"Unknown {group} '{name}'. {suggest(name, TABLES[group])}")
     return Choices(**names)
-
-
-def with_scene(config: Config, scene: Scene | None) -> Config:
-    """`config` with what follows from the scene underneath it, so that the user's own keys win."""
-    env, buffer = dict(config["env"]), dict(config["buffer"])
-    known = env.pop("scene", None)
-    # A preset's columns give any algorithm a graph, also with scene=null.
-    if known and Scene.checked(known).object.position and known.get("objects") is None:
-        env["entity_graph"] = merged(entity_graph(Scene.checked(known)), env.get("entity_graph") or {})
-    derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs) if scene else None
-    if buffer.get("priority_cap") == "auto":
-        buffer["priority_cap"] = derived and derived["buffer"]["priority_cap"]
-    if isinstance(relay := buffer.get("relay"), dict):
-        if derived and "relay" in derived["buffer"]:
-            buffer["relay"] = derived["buffer"]["relay"] | relay
-        elif (known or derived) and "effector" not in relay:
-            buffer["relay"] = None
-    config = config | {"env": env, "buffer": buffer, "scene": scene and scene.as_config()}
-    if derived is None:
-        return config
-    for key in ("still_distance", "ends_on_success") if BUFFERS[buffer["name"]].hindsight else ():
-        if buffer.get(key) is None and key in derived["buffer"]:
-            buffer[key] = derived["buffer"][key]
-    if "objects" in derived["buffer"] and BUFFERS[buffer["name"]].hindsight:
-        buffer["objects"] = derived["buffer"]["objects"] | (buffer.get("objects") or {})
-    own = {place: spec or {} for place, spec in config["pipeline"].items()}
-    return config | {"pipeline": own | _pipelines(derived["pipeline"], own)}
-
-
-def _pipelines(derived: Config, own: Config) -> Config:
-    """The scene's pieces with the user's laid over them. Its env piece comes after the user's, as in the trials."""
-    inputs = merged(derived["input"], own["input"])
-    if "object_graph" in derived["input"]:  # The graph's nodes hold the relative goals.
-        inputs["relative_goal"] = None
-    elif inputs["relative_goal"] is None:
-        raise UsageError("A scene needs pipeline.input.relative_goal. Keep that piece, or set scene=null.")
-    if inputs.get("normalise") is None:
-        inputs = {
-            name: {**entry, "before": None} if entry and entry.get("before") == "normalise" else entry
-            for name, entry in inputs.items()
-        }
-    return {
-        "env": own["env"] | merged(derived["env"], own["env"]),
-        "learner": merged(derived["learner"], own["learner"]),
-        "input": inputs,
-    }

@@ -30,6 +30,7 @@ from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule, read_number
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.loggers.wandb import check_options
 from graphher_cli.pipelines import Call, Pipeline, build_pipeline
+from graphher_cli.pipelines.spec import UntrainedPiece
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.scenes.scene import Scene
 from graphher_cli.spaces.keys import KeyClash
@@ -49,6 +50,7 @@ from graphher_cli.training.inspection import OpenEnv, Plan, Task, inspect_task, 
 from graphher_cli.training.probe import SHARING_TEST_STEPS, Probe, most_probe_steps, trial_envs
 from graphher_cli.training.refusals import refusing
 from graphher_cli.training.scene_search import SceneSearch, most_scene_steps
+from graphher_cli.training.symmetry import widened
 
 TYPO_SIMILARITY = 0.92  # A name this like a usual success key differs from it by about one letter.
 # It has every part that a search can find, so keys that adjust a scene's pieces can be checked before the search.
@@ -155,6 +157,7 @@ def _building(resuming: bool) -> Iterator[None]:
         warnings.filterwarnings("ignore", "You have specified a mini-batch size")  # SB3 sees the trial's single env.
         if not resuming:
             warnings.simplefilter("error", KeyClash)
+            warnings.simplefilter("error", UntrainedPiece)
         yield
 
 
@@ -214,6 +217,7 @@ def _build(settings: Settings, open_env: OpenEnv, resuming: bool) -> Parts:
         pipeline = build_input_pipeline(settings, interface, env)
         model = build_model(settings, trial_envs(env, interface, success_rule(settings, env)), pipeline, "cpu")
         if source is not None:
+            source["weights"] = widened(source["weights"], model.policy)
             _require_fit(source["weights"], model.policy, str(settings.init_from))
     return Parts(settings, interface, pipeline, model, source and source["weights"])
 

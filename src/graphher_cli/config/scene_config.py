@@ -1,0 +1,54 @@
+"""Merges what follows from a scene into a config, so that nothing that trains or loads needs to know of scenes."""
+
+from graphher_cli.config.capabilities import BUFFERS, POLICIES
+from graphher_cli.errors import UsageError
+from graphher_cli.scenes.derived import Config, derived_config, entity_graph, merged, with_withheld_heading
+from graphher_cli.scenes.scene import Scene
+
+
+def with_scene(config: Config, scene: Scene | None) -> Config:
+    """`config` with what follows from the scene underneath it, so that the user's own keys win."""
+    env, buffer = dict(config["env"]), dict(config["buffer"])
+    known = env.pop("scene", None)
+    # A preset's columns give any algorithm a graph, also with scene=null.
+    if known and Scene.checked(known).object.position and known.get("objects") is None:
+        env["entity_graph"] = merged(entity_graph(Scene.checked(known)), env.get("entity_graph") or {})
+    derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs) if scene else None
+    if buffer.get("priority_cap") == "auto":
+        buffer["priority_cap"] = derived and derived["buffer"]["priority_cap"]
+    if isinstance(relay := buffer.get("relay"), dict):
+        if derived and "relay" in derived["buffer"]:
+            buffer["relay"] = derived["buffer"]["relay"] | relay
+        elif (known or derived) and "effector" not in relay:
+            buffer["relay"] = None
+    config = config | {"env": env, "buffer": buffer, "scene": scene and scene.as_config()}
+    if derived is None:
+        inputs = config["pipeline"]["input"]
+        inputs = with_withheld_heading(inputs) if isinstance(inputs, dict) else inputs
+        return config | {"pipeline": config["pipeline"] | {"input": inputs}}
+    for key in ("still_distance", "ends_on_success") if BUFFERS[buffer["name"]].hindsight else ():
+        if buffer.get(key) is None and key in derived["buffer"]:
+            buffer[key] = derived["buffer"][key]
+    if "objects" in derived["buffer"] and BUFFERS[buffer["name"]].hindsight:
+        buffer["objects"] = derived["buffer"]["objects"] | (buffer.get("objects") or {})
+    own = {place: spec or {} for place, spec in config["pipeline"].items()}
+    return config | {"pipeline": own | _pipelines(derived["pipeline"], own)}
+
+
+def _pipelines(derived: Config, own: Config) -> Config:
+    """The scene's pieces with the user's laid over them. Its env piece comes after the user's, as in the trials."""
+    inputs = merged(derived["input"], own["input"])
+    if "object_graph" in derived["input"]:  # The graph's nodes hold the relative goals.
+        inputs["relative_goal"] = None
+    elif inputs["relative_goal"] is None:
+        raise UsageError("A scene needs pipeline.input.relative_goal. Keep that piece, or set scene=null.")
+    if inputs.get("normalise") is None:
+        inputs = {
+            name: {**entry, "before": None} if entry and entry.get("before") == "normalise" else entry
+            for name, entry in inputs.items()
+        }
+    return {
+        "env": own["env"] | merged(derived["env"], own["env"]),
+        "learner": merged(derived["learner"], own["learner"]),
+        "input": inputs,
+    }
