@@ -179,6 +179,25 @@ def test_a_crash_is_worth_no_more_than_missing_the_goal_for_ever(gamma, crash, r
     assert torch.allclose(sample.rewards[:, 0], torch.where(fell, crash or plain - 5, plain))
 
 
+@pytest.mark.parametrize("flag", ["is_success", None])
+@pytest.mark.parametrize("base", [Puck, Dense])
+def test_a_crash_that_compute_terminated_knows_of_is_charged_too(base, flag):
+    class Walled(base):
+        success_key = flag
+
+        def compute_terminated(self, achieved, desired, info):
+            return (achieved[..., 0] > 0.6) | (self.distance(achieved, desired) <= self.radius)
+
+        def step(self, action):
+            observation, reward, _, _, info = super().step(action)
+            return observation, reward, bool(self.compute_terminated(self.at, self.goal, info)), False, info
+
+    sample = filled_buffer(limited(Walled(radius=0.2)), 500, gamma=0.9).sample(3000)
+    fell, near = sample.next_observations["achieved_goal"][:, 0] > 0.6, distances(sample) <= 0.2
+    assert torch.equal(sample.dones[:, 0].bool(), fell | near) and (fell & ~near).any()
+    assert sample.rewards[fell & ~near].max() <= -10 and sample.rewards[~fell].min() > -3
+
+
 def test_a_crash_costs_nothing_more_where_no_step_costs_anything():
     class Paying(Cliff):
         def compute_reward(self, achieved, desired, info):

@@ -11,9 +11,10 @@ from stable_baselines3.common.buffers import BaseBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples
 
 from graphher_cli.buffers.table import Table
+from graphher_cli.errors import UsageError
 from graphher_cli.spaces.features import as_dict_space, dict_space
 from graphher_cli.spaces.graphs import Batch, NodeRows, Rows, to_tensor
-from graphher_cli.spaces.keys import COUNTS, FIRST_ROWS, OBSERVATION, STEP_ACTION, report_clashes
+from graphher_cli.spaces.keys import COUNTS, FIRST_ROWS, OBSERVATION, STEP_ACTION
 
 
 class GraphRolloutBuffer(RolloutBuffer):
@@ -28,7 +29,8 @@ class GraphRolloutBuffer(RolloutBuffer):
         if not isinstance(action, NodeRows):
             action = spaces.Box(0, 1, (math.prod(action.shape or ()),))
         leaves = as_dict_space(self.observation_space).spaces
-        report_clashes(leaves, [STEP_ACTION, FIRST_ROWS], "The rollout buffer")
+        if taken := sorted(leaves.keys() & {STEP_ACTION, FIRST_ROWS}):
+            raise UsageError(f"The rollout buffer uses the key '{taken[0]}' itself. Rename that key in the env.")
         self.table = Table(dict_space(leaves | {STEP_ACTION: action}))
         for name in ("rewards", "returns", "episode_starts", "values", "log_probs", "advantages"):
             setattr(self, name, np.zeros((self.buffer_size, self.n_envs), np.float32))

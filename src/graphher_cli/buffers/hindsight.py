@@ -44,7 +44,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     """Takes the place of SB3's `HerReplayBuffer`. It has the same arguments, and more.
 
     :param n_sampled_goal: the number of relabelled transitions for each real one.
-    :param goal_selection_strategy: `future`, `final`, `episode`, `random` or `actual`; or a mapping of these to weights.
+    :param goal_selection_strategy: `future`, `final`, `episode`, `random` or `actual`; or these with weights.
     :param copy_info_dict: stores each step's whole info, and not just the keys that the goal functions need.
     :param handle_timeout_termination: bootstraps the value of a step that timed out.
     :param horizon: how many steps ahead a future goal may lie.
@@ -193,9 +193,8 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         return super()._next_state(next_obs, env, info)
 
     def _goals(self, columns: Arrays, key: str) -> Goals:
-        return Goals(
-            columns[key], columns[COUNTS][:, 0] if isinstance(self.reward_model.goal_space, NodeRows) else None
-        )
+        per_node = isinstance(self.reward_model.goal_space, NodeRows)
+        return Goals(columns[key], columns[COUNTS][:, 0] if per_node else None)
 
     def _kept_info(self, reached: Arrays, info: dict[str, Any]) -> dict[str, Any]:
         info = {key: value for key, value in info.items() if key != LAST}
@@ -219,9 +218,8 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
 
     def _add_part(self, columns: Arrays, infos: list[dict[str, Any]]) -> None:
         facts, rules = self.contract.facts, self._rules()
-        if not self.reward_model.label(
-            columns, infos
-        ):  # Nobody can tell yet if the last step was a success or a crash.
+        is_ending_known = self.reward_model.label(columns, infos)
+        if not is_ending_known:
             columns, infos = self._cut(columns, 0, len(infos) - 1), infos[:-1]
         if facts.rewards_outdated and not self.contract.in_transition:
             facts.rewards_outdated = False

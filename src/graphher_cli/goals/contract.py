@@ -1,6 +1,7 @@
 """The goal contract: what an env's rewards and endings are under other goals, as learnt from its real steps."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -17,6 +18,7 @@ from graphher_cli.goals.live_state import Reference, live_state_error
 INSPECTED_STEPS = 200  # Until then, the functions are tested after every step and called step by step on every episode.
 CHECKED_RESETS = 16
 ROUNDING = 1e-3  # of the distance between two goals: how far storing them as float32 may be taken to move them
+FAR = 1000  # times the way to a goal
 SMALL_BYTES = 1024  # An open episode keeps arrays up to this size from info without asking if they are needed.
 
 
@@ -221,8 +223,9 @@ class GoalContract:
             return live_state_error(names, evidence)
         return UsageError(
             f"compute_reward disagrees with step() on {wrong.sum()} of {len(wrong)} steps: {evidence}. It must give "
-            "the whole reward from its three arguments, and a wrapper that changes goals or rewards must override it "
-            "too. If the difference does not depend on the goal, set buffer.keep_extra_reward=true."
+            "the whole reward from its three arguments, alike in every training env. A wrapper that changes goals or "
+            "rewards must override it too. If the difference does not depend on the goal, set "
+            "buffer.keep_extra_reward=true."
         )
 
     def _learn_endings(
@@ -242,10 +245,10 @@ class GoalContract:
         endings.learn_endings(facts, *(values[trusted] for values in (gaps, distances, succeeded, went_on)))
 
         ended_at_goal: bool | None = bool(succeeded[-1] and not went_on[-1])
-        if not (went_on[-1] or ended_at_goal):
+        if not (went_on[-1] or ended_at_goal or facts.success_key):
             if self._uses_compute_terminated:
-                ended_at_goal = bool(self._calls.endings(paid)[-1])
-            elif not (facts.success_key or penalised):
+                ended_at_goal = self._terminated_by_goal(paid.take(np.array([len(gaps) - 1])))
+            elif not penalised:
                 ended_at_goal = endings.judge_unflagged_ending(facts, float(gaps[-1]), float(distances[-1]))
         if self.in_transition:  # The next stage may have another tolerance.
             endings.forget_successes(facts)
@@ -253,6 +256,13 @@ class GoalContract:
         elif self.ends_on_success and not self._uses_compute_terminated:
             endings.threshold(facts)
         return ended_at_goal
+
+    def _terminated_by_goal(self, step: Query) -> bool:
+        """Whether `compute_terminated` holds because of the step's goal. For a crash it holds under a far one too."""
+        with suppress(UsageError):  # It need not take a goal that is out of range.
+            if self._calls.looped_endings(step.under(step.achieved.toward(step.desired, FAR)))[0]:
+                return False
+        return bool(self._calls.looped_endings(step)[0])
 
     def _learn_ranges(self, steps: Steps, rewards: np.ndarray, extra: np.ndarray, ended_at_goal: bool | None) -> None:
         facts, length = self.facts, len(steps.infos)

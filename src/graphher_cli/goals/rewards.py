@@ -12,6 +12,7 @@ from graphher_cli.envs.outcomes import find_success_key, read_flag
 from graphher_cli.errors import UsageError
 from graphher_cli.goals.calls import Info, Query, close
 from graphher_cli.goals.contract import GoalContract, Steps
+from graphher_cli.goals.endings import SLACK
 from graphher_cli.goals.functions import GoalFunctions, Goals, goal_functions
 from graphher_cli.spaces.codec import Arrays
 from graphher_cli.spaces.graphs import NodeRows, row_shape
@@ -172,7 +173,11 @@ class Rewards:
             rewards -= (goal_rewards == 0) * step[STEP_GOAL_COST][chosen]
         failed = step[STEP_ENDING][chosen] == ENDS_OTHERWISE
         if self.failure_reward is not None:
-            self._charge(rewards, failed if ends_at_goal is None else failed & ~ends_at_goal)
+            # A crash that meets the new goal is a success. The ending alone cannot tell: compute_terminated may hold
+            # for crashes too.
+            facts = self.contract.facts
+            is_met = goal_rewards >= facts.reward_range[1] - facts.success_gap - SLACK
+            self._charge(rewards, failed if ends_at_goal is None else failed & ~(ends_at_goal & is_met))
         return Outcome(rewards, failed if ends_at_goal is None else failed | ends_at_goal), unknown
 
     def updated(self, step: Any, query: Query) -> tuple[np.ndarray, Arrays]:
