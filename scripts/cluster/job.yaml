@@ -27,7 +27,7 @@ spec:
         fsGroup: 10001
       containers:
         - name: train
-          image: graphher:0.1.0
+          image: graphher:0.2.0
           args:
             - train
             - env=fetch_push
