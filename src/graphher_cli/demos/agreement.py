@@ -55,7 +55,8 @@ def replay(
     def controller(observation: Any) -> Any:
         if other_noise:
             env.np_random.random(3)
-        if (action := next(actions, STOP)) is STOP:
+        action: Any = next(actions, STOP)
+        if action is STOP:
             return STOP
         # From another start, a graph may have another size, and a mask may rule the action out.
         seen = interface.encode([observation])
@@ -73,7 +74,7 @@ def replay(
     try:
         return play(env, controller, space, episode.seed, episode.options)
     except Exception as error:
-        raise Misfit(f"the env failed on the actions of episode {episode.number} ({brief(error)}).") from error
+        raise Misfit(f"episode {episode.number} could not be played again in the env ({brief(error)}).") from error
 
 
 class Replays:
@@ -144,7 +145,7 @@ def _gap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.abs(first - second).max(0)
 
 
-def _mostly(flags: Sequence[Any]) -> np.ndarray:
+def _mostly(flags: Any) -> np.ndarray:
     return np.mean(flags, axis=0) >= 0.5
 
 
@@ -157,11 +158,11 @@ def _copied_columns(
     # A column that is nearly constant is a multiple of any other such.
     telling = np.flatnonzero(distinct(real) & (np.ptp(real, axis=0) >= ranges[:-1] / FAR))
     faults = {}
-    for column in np.flatnonzero(differs[:-1]):
+    for column in np.flatnonzero(differs[:-1]).tolist():
         values, sources = recorded[:, [column]], real[:, telling]
         factors = (values * sources).sum(0) / (sources**2).sum(0)
         exact = np.abs(values - factors * sources).max(0) < EXACT * np.ptp(values)
-        matches = dict(zip(telling[exact], factors[exact], strict=True))
+        matches = dict(zip(telling[exact].tolist(), factors[exact], strict=True))
         if column in matches and 1 / FAR < matches[column] < FAR and not moves[column]:
             continue  # The starts were drawn from another range.
         if matches:

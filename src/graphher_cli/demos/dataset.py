@@ -23,6 +23,7 @@ from graphher_cli.spaces.record_layout import LEAF_TYPES
 
 SAME_ENV = "Record it in the env that the run trains in, with the same kwargs."
 RECORD_AGAIN = "Record the episode again, or remove it."
+NUMBER = spaces.Box(-np.inf, np.inf, ())
 EPISODES_PER_READ = 64  # The file is opened again after these, since HDF5's caches grow for as long as it is open.
 
 
@@ -178,9 +179,8 @@ def _checked_episode(stored: dict[str, Any], observed: spaces.Space, acted: spac
     """Minari's dict of one episode, once its arrays agree with each other and with the dataset's spaces."""
     if not (length := np.size(stored["rewards"])):
         raise Misfit(f"'rewards' is empty. {RECORD_AGAIN}")
-    number = spaces.Box(-np.inf, np.inf, ())
     rewards, terminated, truncated = (  # Some envs give each reward as an array of one value.
-        _checked_leaves(key, number, np.ravel(stored[key]), length)[()]
+        _checked_leaves(key, NUMBER, np.ravel(stored[key]), length)[()]
         for key in ("rewards", "terminations", "truncations")
     )
     ended = terminated[:-1]

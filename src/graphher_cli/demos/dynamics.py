@@ -167,7 +167,7 @@ def _odd_starts(real: _Steps, recorded: _Steps, table: Columns) -> dict[int, str
     starts, real_starts = recorded.before[recorded.rank == 1], real.before[real.rank == 1]
     spread, faults = real.before.std(0), {}
     drawn = distinct(real_starts) & (np.ptp(real_starts, axis=0) > table.trembling(real.before)) & table.in_vector
-    for column in np.flatnonzero(drawn):
+    for column in np.flatnonzero(drawn).tolist():
         start, usual = np.median(np.abs(starts[:, column])), np.abs(real.before[:, column]).max()
         copies = drawn & (np.abs(real.before - real.before[:, [column]]).max(0) <= EXACT * spread)
         apart = np.median(np.abs(starts - starts[:, [column]]), axis=0) > TOLERANCE * spread

@@ -120,7 +120,7 @@ def _through_env_pipeline(group: Group, interface: EnvInterface) -> list[tuple[A
     transformed(0)  # Some pieces keep a history only while exploring, so a trial step shows whether any does.
     if history:
         steps, calls = zip(*map(transformed, range(sizes.max())), strict=True)
-        result, rows = join(steps), [index + count * np.arange(size) for index, size in enumerate(sizes)]
+        result, rows = join(list(steps)), [index + count * np.arange(size) for index, size in enumerate(sizes)]
     else:
         calls = (Call(exploring=True),)
         result, rows = interface.transform(given, calls[0]), np.split(np.arange(sizes.sum()), firsts[1:])

@@ -208,7 +208,7 @@ def _with_masks(env: ObservedMask, interface: EnvInterface, known: dict[int, Any
     if not isinstance(plain_space(env.env.observation_space), spaces.Dict):
         observations = {(OBSERVATION, *path): values for path, values in observations.items()}
     masks = row_features(env.action_space, np.concatenate([actions, actions[-1:]]), np.int8)
-    if np.shape(recorded := episode.infos.get(MASK, episode.infos.get(MASKS))) == masks.shape:
+    if np.shape(recorded := episode.infos.get(MASK, episode.infos.get(MASKS, ()))) == masks.shape:
         masks[:] = recorded != 0
     elif episode.number not in known and episode.seed is not None:
         again = agreement.replay(env, interface, episode, len(actions)).observations

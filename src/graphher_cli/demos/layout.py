@@ -166,6 +166,7 @@ def _numbers(values: list[Any]) -> np.ndarray | None:
 def unpack_infos(columns: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """The last `count` entries of each column, as dicts. Where a column is shorter, the first dicts lack its key."""
     infos: list[dict[str, Any]] = [{} for _ in range(count)]
+    values: list[Any]
     for key, column in columns.items():
         if isinstance(column, Mapping):
             values = unpack_infos(column, count)

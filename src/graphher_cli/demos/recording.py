@@ -13,7 +13,7 @@ from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.threads import torch_threads
 from graphher_cli.demos.episodes import given_action_space, row_bounds
 from graphher_cli.demos.writing import write_dataset
-from graphher_cli.envs.masks import random_action
+from graphher_cli.envs.adapter import random_action
 from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, SuccessRule, judged_together
 from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.pipelines import Call

@@ -46,8 +46,7 @@ def write_dataset(
     minari, out = import_minari(), Path(out).expanduser()
     dataset_id = _dataset_id(out)
     observed, acted = plain_space(env.observation_space), env.action_space if action_space is None else action_space
-    if contains_graph(observed):  # Only a reset shows the kinds of a `HeteroData`.
-        observed = with_kinds(observed, [env.reset(seed=0)[0]])
+    observed = _with_kinds(observed, lambda: env.reset(seed=0)[0])
     stored = [stored_space(space, {}) for space in (observed, acted)]
     leaves = [leaf for space in stored for leaf in leaf_spaces(space)]
     if slashed := [name for path, _ in leaves for name in path if "/" in str(name)]:
@@ -115,7 +114,7 @@ def play(
         rewards.append(np.asarray(reward, float).item())
     is_last = np.arange(len(rewards)) == len(rewards) - 1
     return RawEpisode(
-        pack(with_kinds(plain_space(space), observations[:1]), observations),
+        pack(_with_kinds(plain_space(space), lambda: observations[0]), observations),
         pack(acted, actions),
         np.array(rewards),
         is_last & bool(terminated),
@@ -124,6 +123,11 @@ def play(
         seed,
         options,
     )
+
+
+def _with_kinds(space: spaces.Space, first_observation: Callable[[], Any]) -> spaces.Space:
+    """Only an observation shows the kinds of a `HeteroData`."""
+    return with_kinds(space, [first_observation()]) if contains_graph(space) else space
 
 
 def _limits(episodes: Iterable[Leaves]) -> dict[Any, int]:
