@@ -94,8 +94,8 @@ class Forbidden(Toy):
         return float(best)
 
 
-class Dials(Toy):
-    """Two dials with a mask each, as Gymnasium has them. The second often allows nothing, and is free then."""
+class Knobs(Toy):
+    """Two knobs with a mask each, as Gymnasium has them. The second often allows nothing, and is free then."""
 
     observation_space = spaces.Box(-1, 1, (1,))
     action_space = spaces.MultiDiscrete([3, 2])

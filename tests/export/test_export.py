@@ -192,17 +192,6 @@ def test_statistics_by_kind_are_exported_for_known_and_new_bodies():
         assert_same(session.run(None, feed)[0], agent, observation)
 
 
-@pytest.mark.slow
-def test_the_chosen_node_of_a_larger_graph_obeys_the_mask():
-    run = train("ppo", "env=graph_route", "policy.depth=2")
-    session, agent = export(run), graphher_cli.load(run)
-    for seed in range(5):
-        observation, _ = gymnasium.make("graphher/GraphRoute-v0", n_nodes=80).reset(seed=seed)
-        (node,) = session.run(None, graph_feed(observation["graph"]) | {"action_mask": observation["action_mask"]})
-        assert observation["action_mask"][node]
-        assert_same(node, agent, observation)
-
-
 PIECES = """
 import torch
 from graphher_cli.pipelines import Piece

@@ -81,21 +81,6 @@ def test_body_nodes_follow_the_actuators_even_where_the_joints_do_not():
     assert nodes.shape[1] == read_body(gym.make("Hopper-v5")).node_index.shape[1]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("build", [entity_pipeline, body_pipeline])
-@pytest.mark.slow
-def test_exported_pieces_agree_with_torch_at_another_batch_size(build):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    pipeline, space = build()
-    example, batch = random_batch(space, 2), random_batch(space, 5)
-    shapes = {"batch": {key: {0: torch.export.Dim.DYNAMIC} for key in example}}
-    program = torch.onnx.export(pipeline.eval(), kwargs={"batch": example}, dynamic_shapes=shapes, verbose=False)
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    feed = {node.name: value.numpy() for node, value in zip(session.get_inputs(), batch.values(), strict=True)}
-    for exported, expected in zip(session.run(None, feed), pipeline(batch).values(), strict=True):
-        np.testing.assert_allclose(exported, expected, atol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

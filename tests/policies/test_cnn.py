@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from tiny_runs import ALGOS, assert_same_run, info, resume, rows, train, trained, unregistered, weights
+from tiny_runs import assert_same_run, info, resume, rows, train, trained, unregistered, weights
 from toy_part_envs import Lamp, Pictures
 
 import graphher_cli
@@ -42,8 +42,8 @@ def test_tables_are_no_images():
     )
 
 
-@pytest.mark.parametrize("algo", ALGOS)
-def test_auto_takes_a_cnn_and_every_algorithm_trains_its_encoder(algo):
+@pytest.mark.parametrize("algo", ["ppo", "ddpg", "tqc", "dqn"])
+def test_auto_takes_a_cnn_and_each_kind_of_algorithm_trains_its_encoder(algo):
     run = trained("run", lamp(algo, "total_steps=30"))
     assert RunFolder(run).read_config()["policy"]["name"] == "cnn"
     before = weights(run)

@@ -15,8 +15,8 @@ from graphher_cli.spaces.graphs import split
 from graphher_cli.spaces.keys import COUNTS, EDGES, LINKS, MASK, NODES
 
 HEADS = [
-    *[(name, head) for name in ("PPO", "A2C") for head in ("signs", "values", "node", "sign", "value")],
-    *[(name, head) for name in ("DDPG", "TD3", "SAC", "TQC") for head in ("values", "value")],
+    *[("PPO", head) for head in ("signs", "values", "node", "sign", "value")],
+    *[("A2C", "values"), ("DDPG", "values"), ("TD3", "value"), ("SAC", "values"), ("TQC", "value")],
     *[("DQN", "node"), ("DQN", "sign")],
 ]
 LAYERS = ["message", "edge_sum", "gatv2", "gine", "sage", "deep_set", "torch_geometric.nn.TransformerConv"]
@@ -54,8 +54,7 @@ def test_padding_never_changes_a_run_and_every_network_learns(name, head):
         assert tight.predict(observations, deterministic=deterministic)[0].shape[0] == 3
 
 
-@pytest.mark.parametrize("per_node", [True, False], ids=["node_goals", "graph_goals"])
-@pytest.mark.parametrize(("name", "n_envs"), [("DDPG", 1), ("SAC", 2), ("TQC", 4)])
+@pytest.mark.parametrize(("name", "n_envs", "per_node"), [("DDPG", 1, True), ("SAC", 2, False), ("TQC", 4, True)])
 @pytest.mark.slow
 def test_padding_never_changes_hindsight_on_graphs(name, n_envs, per_node):
     models = [

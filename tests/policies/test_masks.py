@@ -33,7 +33,7 @@ def test_no_action_is_illegal(algo, mask, sees):
 
 
 def test_each_part_of_a_multidiscrete_action_obeys_its_mask():
-    assert train("run", unregistered("Dials", "ppo", "mlp", "eval.sampled=true")) == 0
+    assert train("run", unregistered("Knobs", "ppo", "mlp", "eval.sampled=true")) == 0
 
 
 @pytest.mark.parametrize(

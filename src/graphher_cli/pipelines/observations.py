@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import dict_space, features, float_leaf, is_grid, width
+from graphher_cli.spaces.features import Scaled, dict_space, features, float_leaf, is_grid, width
 from graphher_cli.spaces.graphs import Rows, is_feature, row_shape
 from graphher_cli.spaces.keys import GOAL_KEYS, OBSERVATION
 
@@ -126,7 +126,7 @@ class Select(ObservationPiece):
         self.choose(space)
         self.require(space, [*self.drop, *self.indices])
         unchosen = {key for key, leaf in space.items() if is_feature(key, leaf) and key not in self.leaves}
-        self._dropped = unchosen | set(self.drop)
+        self._dropped = {key for key in unchosen if not isinstance(space[key], Scaled)} | set(self.drop)
         leaves = {key: leaf for key, leaf in space.items() if key not in self._dropped}
         self.require(dict_space(leaves), self.indices)
         for key, indices in self.indices.items():

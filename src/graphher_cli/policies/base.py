@@ -17,7 +17,6 @@ from graphher_cli.importing import constructor_arguments
 from graphher_cli.pipelines import Call, Pipeline, build_pipeline
 from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.pipelines.spec import Spec
-from graphher_cli.policies.adam import Adam
 from graphher_cli.policies.gnn import GraphBuilder
 from graphher_cli.policies.image_encoder import ImageEncoder
 from graphher_cli.policies.options import GraphArchitecture, Network
@@ -38,6 +37,34 @@ from graphher_cli.spaces.keys import COUNTS, NODES, OBSERVATION
 
 # SB3's arguments that shape an MLP or a CNN, and so mean nothing to a graph network.
 MLP_ARGUMENTS = ("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs")
+
+
+class Adam(torch.optim.Adam):
+    """Torch's Adam imports the whole of `torch.compile` when it is built or saved, which takes over a second."""
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Takes a first group of plain parameters as it is, and leaves any other to torch."""
+        given = param_group["params"]
+        if self.param_groups or type(given) is not list or any(type(p) is not torch.nn.Parameter for p in given):
+            super().add_param_group(param_group)
+        else:
+            self.param_groups.append(self.defaults | param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state in torch's documented format, with the parameters numbered in order."""
+        numbers = {p: n for n, p in enumerate(p for group in self.param_groups for p in group["params"])}
+        groups = [group | {"params": [numbers[p] for p in group["params"]]} for group in self.param_groups]
+        return {"state": {numbers[p]: state for p, state in self.state.items()}, "param_groups": groups}
+
+    def register_state_dict_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        """Hooks need torch's own `state_dict`."""
+        self.state_dict = super().state_dict  # type: ignore[method-assign]
+        return super().register_state_dict_pre_hook(*args, **kwargs)
+
+    def register_state_dict_post_hook(self, *args: Any, **kwargs: Any) -> Any:
+        """Hooks need torch's own `state_dict`."""
+        self.state_dict = super().state_dict  # type: ignore[method-assign]
+        return super().register_state_dict_post_hook(*args, **kwargs)
 
 
 class PipelinePolicy(BasePolicy):

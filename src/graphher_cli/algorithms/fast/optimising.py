@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from graphher_cli.algorithms.fast.packing import PackedGradients, pack, vector_of
 from graphher_cli.algorithms.fast.steps import adam
-from graphher_cli.policies.adam import Adam
+from graphher_cli.policies.base import Adam
 
 
 class FusedOptimizer:

@@ -11,6 +11,7 @@ RENAMED |= {
     "pipelines.layout_graph": None,
     "pipelines.object_graph": "pipelines.object_rows",
     "pipelines.recentre": "pipelines.observations",
+    "policies.adam": "policies.base",
     "policies.cnn:Encoded": "policies.off_policy:Encoded",
     "policies.graph_architecture": "policies.options",
     "policies.graph_network:GraphReader": "policies.readers:GraphReader",
@@ -30,13 +31,14 @@ def _keep_first_encoder(options: Stored) -> None:
     extractor = options.get("features_extractor_class") or "ImageEncoder"
     if getattr(extractor, "__name__", extractor).rpartition(".")[2] == "ImageEncoder":
         given = options.get("features_extractor_kwargs") or {}
-        options["features_extractor_kwargs"] = given | {"standardise": False, "pad": False}
+        options["features_extractor_kwargs"] = {"standardise": False, "pad": False} | given
 
 
 @upgrades("config", to=2)
 def _keep_encoder(config: Stored) -> None:
-    if config["policy"]["name"] == "cnn":
-        _keep_first_encoder(config["policy"])
+    policy = config.get("policy")
+    if isinstance(policy, dict) and policy.get("name") == "cnn":
+        _keep_first_encoder(policy)
 
 
 @upgrades("model", to=2)
