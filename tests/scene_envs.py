@@ -1,5 +1,7 @@
 """A 2-D pusher, and a wrapper that disguises any goal env. The scene benchmarks use them too."""
 
+import contextlib
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -103,6 +105,16 @@ def disguised(inner, render_mode=None, **options):
     from graphher_cli.envs.factory import make_env
 
     return Disguised(make_env(inner).unwrapped, **options)
+
+
+def inspected(*overrides):
+    """A command's settings once its scene is settled, and what the search for that scene gave."""
+    from graphher_cli.config.request import Request
+    from graphher_cli.training.inspection import OpenEnv, read_spaces, settle
+
+    draft = Request.parse(list(overrides)).draft()
+    with contextlib.closing(OpenEnv()) as open_env:
+        return settle(draft, read_spaces(draft, open_env), open_env)
 
 
 gym.register("Pusher-v0", Pusher, max_episode_steps=50)

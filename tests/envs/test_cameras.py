@@ -22,6 +22,7 @@ def camera(env_id):
     return env
 
 
+@pytest.mark.gl
 def test_another_env_that_draws_and_closes_leaves_the_picture_alone():
     with camera("Reacher-v5") as env:
         picture = env.render()

@@ -33,10 +33,11 @@ def episode(env, seed):
     return observations
 
 
+@pytest.mark.pybullet
 @pytest.mark.parametrize("task", ["Push", "Stack", "Flip", "PickAndPlaceJoints"])
 def test_a_panda_episode_follows_from_its_seed_whatever_came_before(task, tmp_path, monkeypatch):
-    assets = pytest.importorskip("panda_gym.assets", reason="needs PyBullet")
-    monkeypatch.setattr(assets, "get_data_path", lambda: str(tmp_path))  # The wheel lacks PandaFlip's texture.
+    # The wheel lacks PandaFlip's texture.
+    monkeypatch.setattr("panda_gym.assets.get_data_path", lambda: str(tmp_path))
     Image.new("RGB", (2, 2)).save(tmp_path / "colored_cube.png")
     with make_env(f"panda_gym:Panda{task}-v3") as one, make_env(f"panda_gym:Panda{task}-v3") as other:
         forward = [episode(one, seed) for seed in (0, 1, 2)]
@@ -47,12 +48,12 @@ def test_a_panda_episode_follows_from_its_seed_whatever_came_before(task, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.pybullet
 def test_panda_resumes_exactly_from_within_an_episode(tmp_path, capsys):
-    pytest.importorskip("panda_gym", reason="needs PyBullet")
     run = "env.id=panda_gym:PandaPush-v3 env.max_episode_steps=35 buffer=her policy.net_arch=[8] algo.batch_size=8"
     run = f"{run} algo.learning_starts=50 algo.train_freq=50 eval.episodes=1 eval.every=100 log.every=100".split()
     whole, halves = trained(tmp_path / "a", run, "total_steps=200"), trained(tmp_path / "b", run, "total_steps=100")
     assert resume(halves, "total_steps=200") == 0
     assert_same_run(halves, whole)
     said = capsys.readouterr().err
-    assert "yaw 11" in said and "Warning" not in said
+    assert "yaw 11" in said and "warning" not in said and "ignores its seed" not in said

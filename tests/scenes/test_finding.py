@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scene_envs import Bulldozer, Disguised
 
-from graphher_cli.composing.composer import Composer
+from graphher_cli.config.request import Request
 from graphher_cli.envs.factory import make_env
-from graphher_cli.scenes.finding import NoScene, find_scene
+from graphher_cli.finder.finding import NoScene, find_scene
+from graphher_cli.finder.steps import MAX_STEPS, Trials
 from graphher_cli.scenes.scene import Scene
-from graphher_cli.scenes.steps import MAX_STEPS, Trials
 
 PUSHER = "scene_envs:Pusher-v0"
 
@@ -35,7 +35,8 @@ def test_columns_in_any_order_and_unit_among_noise_and_actions_in_any_order_and_
     assert scene.effector.actions == env.action_source.tolist()
     assert sorted(scene.effector.reversed_actions) == np.flatnonzero(env.signs < 0).tolist()
     observation = env.reset(seed=0)[0]["observation"]
-    assert scene.in_goal_units(observation[None])[0, scene.effector.position] == pytest.approx([500, 500], abs=12)
+    start = [observation[c] * scene.scale.get(c, 1) + scene.shift.get(c, 0) for c in scene.effector.position]
+    assert start == pytest.approx([500, 500], abs=12)
 
 
 def test_a_column_that_differs_between_episodes_is_kept_and_rules_out_symmetries():
@@ -48,7 +49,10 @@ def test_goals_to_one_side_rule_out_that_mirror_only():
     assert (scene.mirrors, scene.anywhere) == ({"y": 500}, False)
 
 
-@pytest.mark.parametrize("env_id", ["FetchReach-v4", "panda_gym:PandaReach-v3", "PointMaze_UMaze-v3"])
+@pytest.mark.parametrize(
+    "env_id",
+    ["FetchReach-v4", pytest.param("panda_gym:PandaReach-v3", marks=pytest.mark.pybullet), "PointMaze_UMaze-v3"],
+)
 def test_with_nothing_to_push_it_stops_within_a_hundred_steps(env_id):
     trials = Trials(make_env(env_id), ["observation"])
     with pytest.raises(NoScene, match="nothing to push"):
@@ -58,7 +62,7 @@ def test_with_nothing_to_push_it_stops_within_a_hundred_steps(env_id):
 
 @pytest.mark.slow
 def test_what_is_found_on_fetch_is_what_its_preset_declares():
-    declared = Scene.checked(Composer().plain(Composer().compose(["env=fetch_pick_and_place"]))["env"]["scene"])
+    declared = Scene.checked(Request.parse(["env=fetch_pick_and_place"]).draft().config["env"]["scene"])
     scene = found(make_env("FetchPickAndPlace-v4"))
     assert (scene.effector, scene.mirrors, scene.anywhere) == (declared.effector, declared.mirrors, True)
     for kind in ("position", "offset", "velocity", "yaw"):
@@ -68,6 +72,7 @@ def test_what_is_found_on_fetch_is_what_its_preset_declares():
 
 
 @pytest.mark.slow
+@pytest.mark.pybullet
 def test_a_disguised_panda():
     env = Disguised(make_env("panda_gym:PandaPush-v3"), seed=1)
     scene = found(env)
@@ -77,12 +82,14 @@ def test_a_disguised_panda():
 
 
 @pytest.mark.slow
+@pytest.mark.pybullet
 def test_under_joint_control_the_effector_is_found_but_no_action_is_turned_or_mirrored():
     scene = found(make_env("panda_gym:PandaPushJoints-v3"))
     assert (scene.effector.position, scene.effector.actions, scene.mirrors) == ([0, 1, 2], None, {})
 
 
 @pytest.mark.slow
+@pytest.mark.pybullet
 def test_an_arms_unknown_units_are_measured_to_a_few_percent():
     env = Disguised(make_env("panda_gym:PandaPush-v3"), 23)
     scene = found(env)

@@ -5,13 +5,13 @@ import pytest
 from cube_controller import build_tower
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
+from scene_envs import inspected
 from scipy.spatial.distance import cdist, pdist
 from tiny_runs import assert_same_run, resume, trained
 from toy_goal_envs import filled_buffer, make
 
 import graphher_cli
 from graphher_cli.cli.main import exit_status
-from graphher_cli.composing.composer import Composer
 from graphher_cli.envs.factory import make_env
 from graphher_cli.errors import UsageError
 from graphher_cli.goals.rewards import Objects
@@ -47,6 +47,7 @@ def test_the_cube_tasks_are_as_documented(env_id):
 
 
 @pytest.mark.slow
+@pytest.mark.gl
 def test_a_scripted_controller_builds_the_tower_and_it_is_drawn():
     with make_env(STACK, {"n_objects": 4, "render_mode": "rgb_array", "width": 64, "height": 64}) as env:
         env.reset(seed=0)
@@ -83,8 +84,9 @@ def test_one_policy_takes_any_count_in_any_order_and_resumes(task, focus):
 
 
 @pytest.mark.slow
+@pytest.mark.pybullet
 def test_the_objects_of_a_flat_observation_are_found():
-    scene = Composer().settings(["env=gym", "env.id=panda_gym:PandaStack-v3", "buffer=her"]).scene
+    scene = inspected("env.id=panda_gym:PandaStack-v3", "buffer=her")[0].scene
     assert scene["objects"]["columns"] == [list(range(7, 19)), list(range(19, 31))]
     assert scene["effector"]["position"] == [0, 1, 2] and scene["found_in"] <= 1000
 

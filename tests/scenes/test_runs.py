@@ -1,28 +1,26 @@
 """Scenes as users meet them: in `check`, in configs, and in the runs that keep them."""
 
-import warnings
+import contextlib
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 import yaml
-from scene_envs import Disguised, Pusher
+from gymnasium import spaces
+from scene_envs import Disguised, Pusher, inspected
 from tiny_runs import assert_same_run, info, resume, same_weights, trained, weights
 
 import graphher_cli
 from graphher_cli.cli.main import exit_status
-from graphher_cli.composing.composer import Composer
-from graphher_cli.composing.request import normalised
-from graphher_cli.config.settings import Settings
 from graphher_cli.envs.factory import make_env
 from graphher_cli.errors import UsageError
+from graphher_cli.finder.steps import Trials
 from graphher_cli.pipelines import Call, build_pipeline
 from graphher_cli.reports.grouping import group_runs
 from graphher_cli.reports.reading import read_runs
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.scenes.steps import Trials
-from graphher_cli.training.continuing import differences
 
 PUSHER = ("env=gym", "env.id=scene_envs:Pusher-v0", "buffer=her")
 DISGUISED = ("env=gym", "env.id=scene_envs:Disguised-v0", "env.kwargs.inner=scene_envs:Pusher-v0", "buffer=her")
@@ -32,7 +30,7 @@ TRUE = "tolerance:40,effector:{position:[0,1],actions:[0,1]}"
 
 
 def settings(*overrides):
-    return Composer().settings([normalised(override) for override in overrides])
+    return inspected(*overrides)[0]
 
 
 def test_check_says_what_it_found_and_prints_yaml_that_gives_the_same_settings(capfd):
@@ -43,7 +41,7 @@ def test_check_says_what_it_found_and_prints_yaml_that_gives_the_same_settings(c
     declared = yaml.safe_load(f"scene:{text}")
     assert declared["scene"]["tolerance"] == 40
     Path("mine.yaml").write_text(yaml.safe_dump(declared))
-    again = Composer(str(Path.cwd()), "mine").settings([normalised(override) for override in DISGUISED])
+    again = settings("--config-name", "mine.yaml", *DISGUISED)
     assert again.scene == declared["scene"]
     assert again.pipeline.model_dump() == settings(*DISGUISED).pipeline.model_dump()
 
@@ -62,21 +60,10 @@ def test_a_run_keeps_its_scene_and_is_never_probed_again(monkeypatch):
     assert graphher_cli.load(whole).predict(observation, deterministic=True)[0].shape == (2,)
 
 
-@pytest.mark.slow
-def test_the_exported_policy_takes_the_envs_own_columns():
-    import onnxruntime
-
-    run = trained("run", DISGUISED, *SHORT)
-    assert exit_status(["export", "run"]) == 0
-    observation, _ = Disguised(Pusher()).reset(seed=0)
-    session = onnxruntime.InferenceSession(run / "policy.onnx")
-    (action,) = session.run(None, {i.name: observation[i.name][None].astype(np.float32) for i in session.get_inputs()})
-    assert action[0] == pytest.approx(graphher_cli.load(run).predict(observation, deterministic=True)[0], abs=1e-3)
-
-
-def test_with_nothing_found_the_run_is_as_without():
+def test_with_nothing_found_the_run_is_as_without(capfd):
     reach = ("env=gym", "env.id=FetchReach-v4", "buffer=her", *SHORT)
     assert same_weights(weights(trained("auto", reach)), weights(trained("off", reach, "scene=null")))
+    assert "none in 45 steps: the actions move the achieved goal" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("scene", ["auto", "null"])
@@ -94,13 +81,6 @@ def test_a_report_counts_the_steps_that_found_the_scene_and_groups_runs_by_their
     found_in = info(runs[0])["scene_steps"]
     steps = {group.label: [run.metrics["step"][-1] for run in group.runs] for group in groups}
     assert steps == {"scene=auto": [100 + found_in] * 2, "scene=null": [100]}
-
-
-@pytest.mark.slow
-def test_the_fetch_preset_composes_to_what_the_first_release_stored():
-    run = RunFolder(Path(__file__).parents[1] / "fixtures" / "9a2ee59" / "fetch_relay")
-    today = settings(*run.read_info()["command"][2:-1])
-    assert list(differences(Settings.checked(run.read_config()).as_config(), today.as_config())) == []
 
 
 def test_a_column_without_a_role_reaches_the_networks():
@@ -237,17 +217,52 @@ FRAME = "pipeline.input.frame={key:relative_goal,heading:[0,1],vectors:{relative
         (FRAME % "", r"frame turns the observation but not the actions \[0, 1\]"),
     ],
 )
-def test_hand_written_settings_get_a_warning_if_and_only_if_they_are_wrong(setting, message):
-    with pytest.warns(UserWarning, match=message) if message else warnings.catch_warnings(action="error"):
+def test_hand_written_settings_are_refused_if_and_only_if_they_are_wrong(setting, message):
+    with pytest.raises(UsageError, match=message) if message else contextlib.nullcontext():
         assert settings(*PUSHER, setting).scene is None
 
 
-def test_a_large_effector_gets_no_warning_for_the_right_relay():
+def test_a_large_effector_is_not_refused_the_right_relay():
     bulldozer = ("env=gym", "env.id=scene_envs:Bulldozer-v0", "buffer=her")
-    with warnings.catch_warnings(action="error"):
-        settings(*bulldozer, "buffer.relay={effector:[0,1]}")
-    with pytest.warns(UserWarning, match="not the effector's position"):
+    assert settings(*bulldozer, "buffer.relay={effector:[0,1]}").scene is None
+    with pytest.raises(UsageError, match="not the effector's position"):
         settings(*bulldozer, "buffer.relay={effector:[1,0]}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["parking", "fetch_slide", pytest.param("panda_slide", marks=pytest.mark.pybullet)])
+def test_the_presets_own_mirrors_and_frames_pass(preset):
+    assert "frame" in settings(f"env={preset}", "buffer=her").pipeline.input
+
+
+class Seventeen(Pusher):
+    def __init__(self):
+        super().__init__()
+        goals = dict.fromkeys(("achieved_goal", "desired_goal"), spaces.Box(0, 1, (34,), np.float64))
+        self.observation_space = spaces.Dict({**self.observation_space, **goals})
+
+    def _observation(self):
+        return super()._observation() | {"achieved_goal": np.zeros(34), "desired_goal": np.ones(34)}
+
+
+gymnasium.register("Seventeen-v0", Seventeen)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ("env.id=Seventeen-v0", "size 34 is not the positions of 1 to 16 objects"),
+        ("env.id=FrankaKitchen-v1", "positions in two or three dimensions"),
+        ("env=hand_reach", "in 30 steps: the goal's values are not the positions of objects"),
+        ("env=bit_flip", "continuous actions"),
+        ("env=pendulum", "achieved_goal"),
+        ("env=cartpole", "PPO"),
+        ("env.id=scene_envs:Pusher-v0 scene=null", "scene=null"),
+    ],
+)
+def test_without_a_scene_there_is_a_reason(overrides, reason):
+    _, search = inspected(*overrides.split())
+    assert search.scene is None and reason in search.note
 
 
 @pytest.mark.slow

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-from graphher_cli.scenes.fitting import rounded
-from graphher_cli.scenes.scene import PLANE_AXES, PlaneAxis, Scene, present
+from graphher_cli.scenes.scene import PLANE_AXES, PlaneAxis, Scene, present, rounded
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
     ACTION,
     DESIRED_GOAL,
+    HEADING,
     NEIGHBOURS,
     OBSERVATION,
     RELATIVE_GOAL,
 )
 
-HEADING = "heading"
 CLOSE = 0.6  # of the tolerance or the reach: the scale of close-up inputs, and the helper task's tolerance
 USUAL_TOLERANCE = 0.05  # The default lengths of the buffer, the relay and `normalise` suit this one.
 Config = dict[str, Any]
@@ -89,7 +88,7 @@ def _one_object(scene: Scene, graph: bool) -> Config:
     return {
         "buffer": buffer,
         "pipeline": {
-            "env": {} if whole == scene else {"scene_columns": _conversion(scene)},
+            "env": {} if whole == scene else {"scene_columns": column_arguments(scene)},
             "learner": mirrors,
             "input": _inputs(whole, graph),
         },
@@ -130,7 +129,8 @@ def _length(value: float) -> float:
     return rounded(value, 3)
 
 
-def _conversion(scene: Scene) -> Config:
+def column_arguments(scene: Scene) -> Config:
+    """The arguments of the `scene_columns` piece."""
     arguments = scene.model_dump(include={"keys", "scale", "shift"}, exclude_defaults=True)
     if scene.object.position is None:
         arguments["append_object"] = True

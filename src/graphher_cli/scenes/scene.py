@@ -5,10 +5,9 @@ one entry for each of the goal's axes, in the goal's order, unless its comment s
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self, get_args
 
-import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -142,11 +141,6 @@ class Scene(Description):
         explained = {column for _, columns in self.roles() for column in columns}
         return [column for column in range(self.columns or 0) if column not in explained]
 
-    def in_goal_units(self, values: np.ndarray) -> np.ndarray:
-        """Applies `scale` and `shift` to (steps, columns) values."""
-        columns = range(values.shape[1])
-        return values * [self.scale.get(c, 1) for c in columns] + [self.shift.get(c, 0) for c in columns]
-
     def require_fit(self, width: int, dimensions: int, n_actions: int) -> None:
         """Raises a `UsageError` unless the scene suits an env with these numbers of columns, axes and actions."""
         if self.columns != width:
@@ -188,3 +182,62 @@ def present(vector: Vector | list[int] | None) -> list[int]:
 def claims_of(scene: dict[str, Any]) -> dict[str, Any]:
     """A config's scene as one would declare it, which leaves out how it was found."""
     return {key: value for key, value in scene.items() if key not in ("found_in", "in_demonstrations")}
+
+
+def rounded(value: float, digits: int = 4) -> float:
+    """The value with this many significant digits, as a person would write it in YAML."""
+    return float(f"{value:.{digits}g}")
+
+
+def _listed(columns: list[int]) -> str:
+    in_a_row = len(columns) > 2 and columns == list(range(columns[0], columns[-1] + 1))
+    return f"{columns[0]}-{columns[-1]}" if in_a_row else ", ".join(map(str, columns))
+
+
+def describe(scene: Scene, config: Mapping[str, Any]) -> dict[str, str]:
+    """The summary's lines, by their labels. What follows from the scene is read from the run's final `config`."""
+    steps = "demonstrated steps" if scene.in_demonstrations else "steps"
+    how = f"found in {scene.found_in:,} {steps}" if scene.found_in else "declared"
+    moved = "each of several objects" if scene.objects else "an object"
+    lines = {"scene": f"{how}: an effector moves {moved} to within {scene.tolerance:g} of its goal"}
+    if scene.objects:
+        columns = scene.objects.columns
+        where = "; ".join(_listed(own) or "only in achieved_goal" for own in columns) if columns else "a node each"
+        lines["  objects"] = f"{where}. Below, one object's columns follow those that belong to none."
+    for role in ("effector", "object", "gripper"):
+        parts = [f"{name.partition('.')[2]} {_listed(c)}" for name, c in scene.roles() if name.startswith(role)]
+        if role == "effector":
+            actions = scene.effector.actions
+            parts.append(f"moved by actions {_listed(actions)}" if actions else "no action moves it along one axis")
+        if role == "object" and scene.object.position is None:
+            parts.insert(0, "position in achieved_goal only")
+        if role == "gripper" and scene.gripper.action is not None:
+            parts.append(f"lifts the object when action {scene.gripper.action} is {scene.gripper.closes:+}")
+        if parts:
+            lines[f"  {role}"] = "; ".join(parts)
+    others = {
+        "kept as they are": scene.unexplained,
+        "dropped as noise, copies or the object's tumbling": scene.ignore,
+        "converted": sorted(scene.scale | scene.shift),
+    }
+    if text := "; ".join(f"{_listed(columns)} {fate}" for fate, columns in others.items() if columns):
+        lines["  others"] = text
+    pieces = {
+        name for place in ("env", "input", "learner") for name, on in (config["pipeline"][place] or {}).items() if on
+    }
+    uses = {
+        "one object at a time": "focus" in pieces,
+        "a graph of all objects": "object_graph" in pieces,
+        "credit for each object": (config["buffer"].get("objects") or {}).get("credit_within"),
+        "inputs relative to the effector": "near_object" in pieces,
+        "a frame that faces the object": "frame" in pieces,
+        "the same policy everywhere on the table": scene.anywhere and not pieces & {"entity_graph", "object_graph"},
+        "a mirror in x": "mirror_x" in pieces,
+        "a mirror in y": "mirror_y" in pieces,
+        "goals that must be held": config["buffer"].get("ends_on_success") is False,
+        "a relay": config["buffer"].get("relay"),
+        "exploring that grips the object": (config["buffer"].get("relay") or {}).get("grip_action") is not None,
+        "priority where the object moved": config["buffer"].get("priority_share"),
+        "an entity graph": "entity_graph" in pieces,
+    }
+    return lines | {"  so it uses": ", ".join(use for use, used in uses.items() if used) or "none of this"}

@@ -1,7 +1,6 @@
 """Finds a config's scene on its env, or tests the one that it declares."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,32 +16,26 @@ from graphher_cli.demos.fitting import Dataset, fit_dataset
 from graphher_cli.demos.layout import unpack_infos
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.errors import UsageError, brief
+from graphher_cli.finder.checking import hand_written_faults, require_true
+from graphher_cli.finder.columns import LOOKING_STEPS, LOOKING_TRIAL, MAX_OBJECTS, may_hold_objects, object_columns
+from graphher_cli.finder.demonstrated import EPISODES, demonstrated_steps, scene_shown
+from graphher_cli.finder.finding import NoScene, find_scene
+from graphher_cli.finder.steps import MAX_COLUMNS, MAX_STEPS, Reward, Trials, vector_keys
 from graphher_cli.goals.functions import goal_functions
 from graphher_cli.importing import import_target
 from graphher_cli.pipelines import Piece
 from graphher_cli.pipelines.spec import BUILT_IN, built_in_class
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.scenes.checking import hand_written_faults, require_true
-from graphher_cli.scenes.demonstrated import EPISODES, demonstrated_steps, scene_shown
 from graphher_cli.scenes.derived import Config, merged, object_layout
-from graphher_cli.scenes.finding import NoScene, find_scene
-from graphher_cli.scenes.objects import LOOKING_STEPS, LOOKING_TRIAL, may_hold_objects, object_columns
 from graphher_cli.scenes.scene import Objects, Scene, claims_of
-from graphher_cli.scenes.steps import MAX_STEPS, Trials, vector_keys
-from graphher_cli.scenes.workspace import Reward
 from graphher_cli.spaces.graphs import NodeRows, Rows, has_graph, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION
 
+NEEDS_GOALS = "a scene needs an achieved_goal and a desired_goal that are positions in two or three dimensions"
+NEEDS_ACTIONS = "a scene needs one vector of bounded continuous actions"
 # Keys under these names only adjust a scene's own pieces.
-DERIVED_NAMES = (
-    "gripper_yaw",
-    "object_yaw",
-    "object_turn",
-    "near_object",
-    "near_goal",
-    "withheld_heading",
-    "withheld_place",
-)
+DERIVED_NAMES = ["gripper_yaw", "object_yaw", "object_turn", "near_object", "near_goal"]
+DERIVED_NAMES += ["withheld_heading", "withheld_place"]
 
 
 class ScenePlan(NamedTuple):
@@ -50,15 +43,15 @@ class ScenePlan(NamedTuple):
 
     declared: Scene | None = None
     search: bool = False
-    note: str | None = None  # Why there will be none.
+    note: str = ""  # Why there will be none.
 
 
 class SceneSearch(NamedTuple):
-    """A run's scene, the env steps that looking for it took, and why there is none, if that is worth saying."""
+    """A run's scene or why there is none, and the env steps that looking for it took."""
 
     scene: Scene | None = None
     steps: int = 0
-    note: str | None = None
+    note: str = "none, as when the run began"
     dataset: Dataset | None = None  # The demonstrations, if the search has had to fit them to the env.
 
 
@@ -69,16 +62,21 @@ def plan_scene(config: Config, env: gymnasium.Env, goals: bool) -> ScenePlan:
         return ScenePlan(_declared(merged(known or {}, given), config, env))
     if given not in (None, "auto"):
         raise UsageError(f"scene must be auto, null or a description of the columns, not {given!r}.")
-    if given is None or BUFFERS[config["buffer"]["name"]].on_policy:
-        return ScenePlan()
+    if given is None:
+        return ScenePlan(note="none, as the config has scene=null")
+    if BUFFERS[config["buffer"]["name"]].on_policy:
+        return ScenePlan(note="none: PPO and A2C cannot use one")
     if isinstance(run := config.get("init_from"), str) and RunFolder(run).is_run():
         stored = RunFolder(run).read_config().get("scene")
-        known = stored and claims_of(stored)  # Its weights fit no other inputs.
-    elif own := next(_own_settings(config), None):
+        # Its weights fit no other inputs.
+        return ScenePlan(stored and _declared(claims_of(stored), config, env), note="none, as in the run of init_from")
+    if own := next(_own_settings(config), None):
         return ScenePlan(note=f"not looked for, as the config has its own {own}")
-    elif not known:  # An env piece may be what names the goals.
-        return ScenePlan(search=_has_flat_actions(env) and (goals or bool(config["pipeline"]["env"])))
-    return ScenePlan(_declared(known, config, env) if known else None)
+    if known:
+        return ScenePlan(_declared(known, config, env))
+    if not (goals or config["pipeline"]["env"]):  # An env piece may be what names the goals.
+        return ScenePlan(note=f"none: {NEEDS_GOALS}")
+    return ScenePlan(search=_has_flat_actions(env), note=f"none: {NEEDS_ACTIONS}")
 
 
 def most_scene_steps(plan: ScenePlan, config: Config) -> int:
@@ -88,27 +86,31 @@ def most_scene_steps(plan: ScenePlan, config: Config) -> int:
 
 def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
     """Looks for a scene in the demonstrations, and else by trials in the env."""
-    spent = 0
+    taken: list[Trials] = []
+    dataset = None
+
+    def none(reason: object) -> SceneSearch:
+        steps = sum(map(len, taken))
+        return SceneSearch(None, steps, f"none in {steps:,} steps: {reason}" if steps else f"none: {reason}", dataset)
+
     try:
-        layout, spent = find_objects(config, env)
-        trials = open_trials(config, env, layout=layout, spent=spent)
-        reward = reward_of(env, trials, many=layout is not None)
+        layout = _find_objects(config, env, taken)
+        spent = sum(map(len, taken))
+        taken.append(trials := open_trials(config, env, layout=layout, spent=spent))
         require_object_task(trials)
-    except Exception:  # Either this is another kind of task, or the run's own checks will name the fault.
-        return SceneSearch(None, spent)
-    demos = DemoSettings.checked(config.get("demos") or {}, "demos.")
-    interface = trials.env.get_wrapper_attr("interface")
-    dataset = None if demos.source is None else fit_dataset(demos.source, env, interface, demos.clip_actions)
-    demonstrated = dataset and _demonstrated_scene(dataset, trials, reward)
-    try:
-        scene = demonstrated or find_scene(trials, reward)
-    except NoScene as reason:
-        return SceneSearch(None, spent + len(trials), f"none in {spent + len(trials):,} steps: {reason}", dataset)
+        reward = reward_of(env, trials, many=layout is not None)
     except Exception as error:  # The run's own checks explain an env's faults better.
-        return SceneSearch(None, spent + len(trials), f"none: the trials ended in {brief(error)}", dataset)
+        return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
+    demos = DemoSettings.checked(config.get("demos") or {}, "demos.")
+    if demos.source is not None:
+        dataset = fit_dataset(demos.source, env, trials.env.get_wrapper_attr("interface"), demos.clip_actions)
+    try:
+        scene = (dataset and _demonstrated_scene(dataset, trials, reward)) or find_scene(trials, reward)
+    except Exception as error:
+        return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
     if layout is not None:
         scene.keys, scene.objects = layout["keys"], Objects(columns=layout["columns"])
-        scene.found_in += 0 if demonstrated else spent
+        scene.found_in += 0 if scene.in_demonstrations else spent
     return SceneSearch(scene, spent + len(trials), dataset=dataset)
 
 
@@ -187,7 +189,7 @@ def _hand_written(written: Config, config: Config) -> tuple[Config | None, Confi
 
 
 def check_hand_written(written: Config, config: Config, env: gymnasium.Env) -> None:
-    """Tests the relay, mirror and frame that the user has `written`, in their final form in `config`."""
+    """Refuses a relay, mirror or frame that the user has `written`, if real steps contradict its form in `config`."""
     relay, mirrors, frames = _hand_written(written, config)
     if not (relay or mirrors or frames):
         return
@@ -203,8 +205,10 @@ def check_hand_written(written: Config, config: Config, env: gymnasium.Env) -> N
         faults = list(hand_written_faults(relay, mirrors, frames, trials, reward, widths))
     except Exception:  # Settings that cannot even be tried are refused by the run's own checks, with the cause.
         return
-    for fault in faults:
-        warnings.warn(f"{fault} Correct it, or remove it and let scene=auto find it.", stacklevel=1)
+    if faults:
+        raise UsageError(
+            f"{' '.join(faults)} Correct it, or remove it and let scene=auto find it. scene=null skips this test."
+        )
 
 
 def _demonstrated_scene(dataset: Dataset, trials: Trials, reward: Reward) -> Scene | None:
@@ -232,21 +236,27 @@ def _has_flat_actions(env: gymnasium.Env) -> bool:
     return isinstance(actions, spaces.Box) and not isinstance(actions, Rows) and actions.is_bounded()
 
 
-def find_objects(config: Config, env: gymnasium.Env) -> tuple[Config | None, int]:
-    """Where several objects are, as the arguments of `first_object`, or None. Also gives the steps that it took."""
-    if not _has_flat_actions(env):
-        return None, 0
+def _find_objects(config: Config, env: gymnasium.Env, taken: list[Trials]) -> Config | None:
+    """Where several objects are, as the arguments of `first_object`, or None for one. Its trials go into `taken`."""
     adapted = _adapted(config, env)
     space: Any = adapted.observation_space
-    goal, keys = space[ACHIEVED_GOAL], vector_keys(space)
-    if isinstance(goal, NodeRows):
-        return {"keys": keys, "columns": None} if keys and row_shape(goal) in ((2,), (3,)) else None, 0
-    if has_graph(space) or not (keys and goal.dtype.kind == "f" and may_hold_objects(goal.shape)):
-        return None, 0
-    trials = Trials(adapted, keys)
+    goal, keys = space.spaces.get(ACHIEVED_GOAL), vector_keys(space)
+    if not isinstance(goal, spaces.Box) or goal.dtype.kind != "f":
+        raise NoScene(NEEDS_GOALS)
+    if not keys:
+        raise NoScene(f"a scene needs a vector of at most {MAX_COLUMNS} floats beside the goals")
+    if row_shape(goal) in ((2,), (3,)):
+        return {"keys": keys, "columns": None} if isinstance(goal, NodeRows) else None
+    if has_graph(space) or not may_hold_objects(goal.shape):
+        size = "×".join(map(str, row_shape(goal))) + " a node" * isinstance(goal, NodeRows)
+        raise NoScene(
+            f"a goal of size {size} is not the positions of 1 to {MAX_OBJECTS} objects. For more, declare scene.objects"
+        )
+    taken.append(trials := Trials(adapted, keys))
     trials.run_at_random(LOOKING_STEPS, LOOKING_TRIAL)
-    columns = object_columns(trials.steps(), goal.shape)
-    return None if columns is None else {"keys": keys, "columns": columns}, len(trials)
+    if (columns := object_columns(trials.steps(), goal.shape)) is None:
+        raise NoScene("the goal's values are not the positions of objects that rest until they are touched")
+    return {"keys": keys, "columns": columns}
 
 
 def open_trials(
@@ -255,8 +265,10 @@ def open_trials(
     """Trials over the vectors `keys`, by default all. With a `layout` of several objects, they show the first alone."""
     adapted = _adapted(config, env, layout)
     observations: Any = adapted.observation_space
-    if not _has_flat_actions(adapted) or has_graph(observations):
-        raise NoScene("a scene needs bounded continuous actions, and flat observations or the key objects")
+    if not _has_flat_actions(adapted):
+        raise NoScene(NEEDS_ACTIONS)
+    if has_graph(observations):
+        raise NoScene("a scene needs flat observations, or a graph whose nodes are the objects (scene.objects)")
     vectors = vector_keys(observations)
     keys = keys if layout is None else [OBSERVATION]
     if missing := [key for key in keys or () if key not in vectors]:
@@ -269,7 +281,7 @@ def require_object_task(trials: Trials) -> None:
     space: Any = trials.env.observation_space
     goals = [space.spaces.get(key) for key in (ACHIEVED_GOAL, DESIRED_GOAL)]
     if not all(type(goal) is spaces.Box and goal.dtype.kind == "f" and goal.shape in ((2,), (3,)) for goal in goals):
-        raise NoScene("a scene needs goals that are positions in two or three dimensions")
+        raise NoScene(NEEDS_GOALS)
     if not trials.keys or (OBSERVATION in space.spaces and OBSERVATION not in trials.keys):
         raise NoScene(f"a scene needs '{OBSERVATION}' among its vectors, if the env has that key")
 

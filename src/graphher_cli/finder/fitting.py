@@ -4,9 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphher_cli.scenes.steps import Steps
-
-TINY = 1e-12
+from graphher_cli.finder.steps import TINY, Steps
 
 
 def correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -23,20 +21,15 @@ def least_squares(inputs: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, f
     return weights, float(1 - (target - design @ weights).var() / target.var()) if target.std() > TINY else 0.0
 
 
-def rounded(value: float, digits: int = 4) -> float:
-    """The value with this many significant digits, as a person would write it in YAML."""
-    return float(f"{value:.{digits}g}")
-
-
 class Motion(NamedTuple):
     """A linear model of how each column changes in a step.
 
-    change = gain @ action + inertia × the last change + pull × the column's value + drift
+    change = gain @ action + inertia × the last change + restoring × the column's value + drift
     """
 
     gain: np.ndarray  # (columns, actions), for an action that is held
     inertia: np.ndarray
-    pull: np.ndarray
+    restoring: np.ndarray
     drift: np.ndarray
     explained: np.ndarray  # the share of each column's change, corrected for the number of weights
     driven: np.ndarray  # the share of what is left without the actions that the actions explain

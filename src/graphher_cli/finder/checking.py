@@ -6,15 +6,13 @@ from typing import Any
 import numpy as np
 
 from graphher_cli.errors import UsageError
-from graphher_cli.scenes import controllers
-from graphher_cli.scenes.claims import effector_fault, guess_of, refutations
-from graphher_cli.scenes.effector import Guess, widened
-from graphher_cli.scenes.finding import NoScene, explore, find_scene
-from graphher_cli.scenes.fitting import fit_motion
-from graphher_cli.scenes.mirrors import mirror_fault
+from graphher_cli.finder import controllers
+from graphher_cli.finder.claims import candidate_of, effector_fault, mirror_fault, refutations
+from graphher_cli.finder.effector import Candidate, widened
+from graphher_cli.finder.finding import NoScene, explore, find_scene
+from graphher_cli.finder.fitting import fit_motion
+from graphher_cli.finder.steps import Reward, Trials, measure_workspace, sparse_tolerance
 from graphher_cli.scenes.scene import Scene
-from graphher_cli.scenes.steps import Trials
-from graphher_cli.scenes.workspace import Reward, measure_workspace, sparse_tolerance
 from graphher_cli.spaces.keys import ACTION, GOAL_KEYS, OBSERVATION
 
 AIMS = 12
@@ -27,7 +25,7 @@ def require_true(scene: Scene, trials: Trials, reward: Reward) -> None:
     workspace = measure_workspace(steps, reward, scene.vertical)
     motion = fit_motion(steps, steps.before.columns, steps.after.columns)
     workspace = workspace._replace(length=max(workspace.length, scene.object.reach or 0) or scene.tolerance)
-    steering = controllers.Steering(trials, guess_of(scene), motion, workspace)
+    steering = controllers.Steering(trials, candidate_of(scene), motion, workspace)
     for _ in range(AIMS if motion.gain[scene.effector.position].any(1).all() else 0):
         steering.push()
     faults = list(refutations(scene, trials.steps(), workspace))
@@ -65,8 +63,8 @@ def hand_written_faults(
     starts = dict(zip(widths, np.cumsum([0, *widths.values()]).tolist(), strict=False))
     if scene and reward and relay and (key := relay.get("key", OBSERVATION)) in starts:
         columns = tuple(starts[key] + index for index in relay["effector"])
-        guess = Guess(columns, (1.0,) * len(columns), (0.0,) * len(columns))
-        if fault := effector_fault(guess, steps, widened(measure_workspace(steps, reward), guess, steps)):
+        candidate = Candidate(columns, (1.0,) * len(columns), (0.0,) * len(columns))
+        if fault := effector_fault(candidate, steps, widened(measure_workspace(steps, reward), candidate, steps)):
             yield f"buffer.relay.effector is not the effector's position: {fault}. {scene.effector.position} is."
     for name, mirror in mirrors.items():
         keys = {key for part in ("negate", "positions", "swap") for key in mirror.get(part) or ()}

@@ -6,10 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from graphher_cli.scenes.effector import Guess, idle_actions
-from graphher_cli.scenes.fitting import Motion
-from graphher_cli.scenes.steps import Controller, State, Trials
-from graphher_cli.scenes.workspace import Workspace
+from graphher_cli.finder.effector import Candidate, idle_actions
+from graphher_cli.finder.fitting import Motion
+from graphher_cli.finder.steps import Controller, State, Trials, Workspace
 
 MAX_TRIAL_STEPS = 40
 STEPS_AFTER_TOUCHING = 5
@@ -41,9 +40,9 @@ def _until_pushed(actions: Iterator[np.ndarray], states: list[State], workspace:
 class Steering:
     """Steers the guessed effector, by inverting the linear model of how the actions move it."""
 
-    def __init__(self, trials: Trials, guess: Guess, motion: Motion, workspace: Workspace) -> None:
-        self.trials, self.guess, self.motion, self.workspace = trials, guess, motion, workspace
-        self.rows, self.scale = list(guess.columns), np.array(guess.scale)
+    def __init__(self, trials: Trials, candidate: Candidate, motion: Motion, workspace: Workspace) -> None:
+        self.trials, self.candidate, self.motion, self.workspace = trials, candidate, motion, workspace
+        self.rows, self.scale = list(candidate.columns), np.array(candidate.scale)
         gain = motion.gain[self.rows] * self.scale[:, None]
         self.idle = idle_actions(gain)
         gain[:, self.idle] = 0  # They may open the fingers, which would then pass on either side of the object.
@@ -52,15 +51,15 @@ class Steering:
 
     def go_to(self, target: np.ndarray, pace: float, states: list[State], within: float = 0.3) -> Iterator[np.ndarray]:
         """Actions at `pace` times the usual stride, until it is `within` that many lengths of `target` or is stuck."""
-        position, speed = self.guess.position, pace * self.stride
+        position, speed = self.candidate.position, pace * self.stride
         for _ in range(4 + int(1.5 * np.linalg.norm(target - position(states[-1].columns)) / speed)):
             now, last = position(states[-1].columns), position(states[-2:][0].columns)
             distance = np.linalg.norm(target - now)
             if distance < within * self.workspace.length:
                 return
             wanted = (target - now) * min(speed / distance, 1)
-            pulled = self.scale * (self.motion.pull * states[-1].columns + self.motion.drift)[self.rows]
-            action = self.inverse @ (wanted - self.inertia * (now - last) - pulled)
+            restored = self.scale * (self.motion.restoring * states[-1].columns + self.motion.drift)[self.rows]
+            action = self.inverse @ (wanted - self.inertia * (now - last) - restored)
             yield action / max(np.abs(action).max(), 1)
 
     def push(self, along_an_axis: bool = False) -> None:
@@ -69,7 +68,7 @@ class Steering:
 
         def actions(states: list[State]) -> Iterator[np.ndarray]:
             centre = states[0].object
-            x, y = (centre - self.guess.position(states[0].columns))[plane]
+            x, y = (centre - self.candidate.position(states[0].columns))[plane]
             angle = np.arctan2(y, x) + rng.uniform(-1, 1)
             if along_an_axis:
                 angle = np.pi / 2 * np.round((np.arctan2(y, x) + rng.uniform(-1.5, 1.5)) / (np.pi / 2))
@@ -123,7 +122,7 @@ def _holding(action: np.ndarray) -> Controller:
 
 
 def sweep(trials: Trials, plan: Sweep, workspace: Workspace) -> None:
-    """Plays a trial that presses down and wanders about its start, for when no guess is good enough to aim by."""
+    """Plays a trial that presses down and wanders about its start, for when no candidate is good enough to aim by."""
 
     def actions() -> Iterator[np.ndarray]:
         travelled = np.zeros(trials.n_actions)

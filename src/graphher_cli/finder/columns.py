@@ -1,15 +1,17 @@
-"""Gives the remaining columns their roles, once the effector is known."""
+"""Gives columns their roles: those of several objects, and once the effector is known, all that remain."""
 
 from typing import Any
 
 import numpy as np
 
-from graphher_cli.scenes.effector import EXACT, Guess
-from graphher_cli.scenes.fitting import TINY, correlation, least_squares, rounded
-from graphher_cli.scenes.scene import Vector
-from graphher_cli.scenes.steps import Steps
-from graphher_cli.scenes.workspace import Workspace
+from graphher_cli.finder.effector import EXACT, Candidate
+from graphher_cli.finder.fitting import correlation, least_squares
+from graphher_cli.finder.steps import TINY, Steps, Workspace
+from graphher_cli.scenes.scene import Vector, rounded
 
+MAX_OBJECTS = 16
+LOOKING_STEPS = 30
+LOOKING_TRIAL = 5  # steps; short trials show many starts
 ALIKE = 0.55  # a velocity's correlation with the change of its position, which samples it more coarsely
 TURNS = 0.15  # a yaw's correlation with the torque of a push, which is weak since flat faces align themselves
 
@@ -19,7 +21,7 @@ def commanded(steps: Steps, motion: np.ndarray) -> np.ndarray:
     return steps.actions @ np.linalg.lstsq(steps.actions, motion)[0]
 
 
-def likeness_along(axis: int, motion: np.ndarray, values: np.ndarray) -> np.ndarray:
+def partial_correlation(axis: int, motion: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Each column's correlation with (steps, axes) `motion` along one axis, with the other axes' effects taken out."""
     others = np.column_stack([np.delete(motion, axis, axis=1), np.ones(len(motion))])
     both = np.column_stack([values, motion[:, axis]])
@@ -47,16 +49,16 @@ def describes_the_surroundings(steps: Steps, workspace: Workspace) -> np.ndarray
 class ColumnRoles:
     """Hands out roles in order of certainty. Each column gets at most one."""
 
-    def __init__(self, steps: Steps, guess: Guess, workspace: Workspace) -> None:
+    def __init__(self, steps: Steps, candidate: Candidate, workspace: Workspace) -> None:
         self.steps, self.workspace = steps, workspace
         self.values, self.change = steps.after.columns, steps.after.columns - steps.before.columns
-        self.effector_columns = guess.columns
-        self.effector = guess.position(self.values)
-        self.effector_motion = self.effector - guess.position(steps.before.columns)
+        self.effector_columns = candidate.columns
+        self.effector = candidate.position(self.values)
+        self.effector_motion = self.effector - candidate.position(steps.before.columns)
         self.free = np.ptp(self.values, axis=0) > TINY
         self.scale: dict[int, float] = {}
         self.shift: dict[int, float] = {}
-        for unit in zip(*guess, strict=True):
+        for unit in zip(*candidate, strict=True):
             self._take(*unit)
 
     def assign(self, other_actions: list[int]) -> dict[str, Any]:
@@ -94,14 +96,14 @@ class ColumnRoles:
 
     def _best(self, target: np.ndarray, values: np.ndarray | None = None) -> tuple[int, float]:
         """The free column that is most like `target`, and its correlation."""
-        likeness = correlation(self.values if values is None else values, target) * self.free
-        column = int(np.abs(likeness).argmax())
-        return column, float(likeness[column])
+        corr = correlation(self.values if values is None else values, target) * self.free
+        column = int(np.abs(corr).argmax())
+        return column, float(corr[column])
 
     def _copy_of(self, vector: np.ndarray) -> list[int] | None:
         """The columns that hold (steps, axes) `vector` in some units, if every axis has one."""
         matches = [self._best(values) for values in vector.T]
-        if min(abs(likeness) for _, likeness in matches) < 0.995 or len(dict(matches)) < len(matches):
+        if min(abs(corr) for _, corr in matches) < 0.995 or len(dict(matches)) < len(matches):
             return None
         fits = [least_squares(self.values[:, [c]], v)[0] for (c, _), v in zip(matches, vector.T, strict=True)]
         return [self._take(column, *fit) for (column, _), fit in zip(matches, fits, strict=True)]
@@ -126,16 +128,16 @@ class ColumnRoles:
 
     def _velocity(self, motion: np.ndarray, same_units: bool) -> Vector | None:
         """The columns that are most like (steps, axes) `motion`, if both axes of the plane have one."""
-        by_axis = [likeness_along(axis, motion, self.values) * self.free for axis in range(motion.shape[1])]
+        by_axis = [partial_correlation(axis, motion, self.values) * self.free for axis in range(motion.shape[1])]
         matches = [(int(np.abs(row).argmax()), row[np.abs(row).argmax()]) for row in by_axis]
         if min(abs(matches[axis][1]) for axis in self.workspace.plane) < ALIKE or len(dict(matches)) < len(matches):
             return None
         vector: Vector = []
-        for axis, ((column, likeness), moved) in enumerate(zip(matches, motion.T, strict=True)):
+        for axis, ((column, corr), moved) in enumerate(zip(matches, motion.T, strict=True)):
             # An object mostly rises and falls as it tilts, so its spin could pass for a vertical velocity.
-            alike = abs(likeness) > (ALIKE if axis in self.workspace.plane else 0.93)
+            alike = abs(corr) > (ALIKE if axis in self.workspace.plane else 0.93)
             size = 1.0 if same_units else moved.std() / self.values[:, column].std() / self.workspace.length
-            vector.append(self._take(column, np.sign(likeness) * size) if alike else None)
+            vector.append(self._take(column, np.sign(corr) * size) if alike else None)
         return vector
 
     def _rotation(self) -> dict[str, Any]:
@@ -153,12 +155,12 @@ class ColumnRoles:
         turn = self.change[moving, yaw].clip(-0.5, 0.5)  # an angle jumps where it wraps round
         agreement = correlation(turn, torque)
         # Pushing off centre must turn it, or else another column must be its rate.
-        rate, likeness = self._best(turn, self.values[moving] * (np.arange(len(self.free)) != yaw))
-        if (abs(agreement) < TURNS and likeness < ALIKE) or np.abs(self.values[:, yaw]).max() > 4 * np.pi:
+        rate, corr = self._best(turn, self.values[moving] * (np.arange(len(self.free)) != yaw))
+        if (abs(agreement) < TURNS and corr < ALIKE) or np.abs(self.values[:, yaw]).max() > 4 * np.pi:
             return {}
         sense = -1 if agreement < -TURNS else 1
         found: dict[str, Any] = {"yaw": self._take(yaw, sense)}
-        if likeness > 0.4:
+        if corr > 0.4:
             spin: Vector = [None] * (3 if len(lever.T) == 3 else 1)
             spin[self.workspace.vertical if len(spin) == 3 else 0] = self._take(rate, sense)
             found["spin"] = spin
@@ -179,11 +181,47 @@ class ColumnRoles:
         follows = np.zeros(len(self.free), bool)
         for action in self.steps.actions.T[actions]:
             used = action != 0  # The trials that push leave these actions alone.
-            likeness = [correlation(values[used], action[used]) for values in (self.values, self.change)]
-            follows |= np.abs(likeness).max(0) > 0.5
+            corr = [correlation(values[used], action[used]) for values in (self.values, self.change)]
+            follows |= np.abs(corr).max(0) > 0.5
         columns = np.flatnonzero(follows & self.free).tolist()
         lasting = [correlation(self.values[:, c], self.steps.before.columns[:, c]) > 0.55 for c in columns]
         return {
             "position": [self._take(column) for column, lasts in zip(columns, lasting, strict=True) if lasts],
             "velocity": [self._take(column) for column, lasts in zip(columns, lasting, strict=True) if not lasts],
         }
+
+
+def may_hold_objects(shape: tuple[int, ...]) -> bool:
+    """Whether a flat goal of this shape could be the positions of two or more objects."""
+    return bool(_sizes(shape))
+
+
+def _sizes(shape: tuple[int, ...]) -> list[int]:
+    length = int(np.prod(shape))
+    sizes = [size for size in (3, 2) if len(shape) == 1 or (len(shape) == 2 and shape[1] == size)]
+    return [size for size in sizes if length % size == 0 and 2 <= length // size <= MAX_OBJECTS]
+
+
+def object_columns(steps: Steps, shape: tuple[int, ...]) -> list[list[int]] | None:
+    """Each object's columns, or None if the goal does not behave like objects that rest until they are touched."""
+    starts = steps.before.object[steps.starts]
+    sizes = _sizes(shape)
+    # An object on a table always starts at one height, which tells three axes from two.
+    size = 2 if sizes == [3, 2] and starts[:, :3].std(0).min() > 0.05 * starts[:, :3].std(0).max() else sizes[0]
+    spread = starts.reshape(len(starts), -1, size).std(0).max(1)
+    motion = np.linalg.norm(steps.object_motion.reshape(len(steps), -1, size), axis=2)
+    if spread.min() <= TINY or np.median(motion[:, 0]) > 0.02 * spread[0]:
+        return None
+    values, positions = steps.after.columns, steps.after.object.reshape(len(steps), -1, size)
+    # Heights may be equal, so only the axes along which the starts differ can show whose a column is.
+    axes = np.flatnonzero(starts[:, :size].std(0) > 0.05 * spread[0])
+    errors = np.abs(values[:, :, None, None] - positions[:, None, :, axes]).max(0)  # (columns, objects, axes)
+    if not len(errors) or (errors.min(0) > 1e-3 * spread[0]).any():
+        return [[] for _ in spread]
+    copies = errors.argmin(0)
+    stride = int(copies[1, 0] - copies[0, 0])
+    if stride < size or (np.diff(copies, axis=0) != stride).any() or stride * len(copies) > values.shape[1]:
+        return copies.tolist()
+    # Evenly spaced positions mark blocks of columns. A block is taken to start with its position, if that fits.
+    first = min(int(copies[0].min()), values.shape[1] - stride * len(copies))
+    return [list(range(first + stride * index, first + stride * (index + 1))) for index in range(len(copies))]

@@ -4,21 +4,20 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from graphher_cli.scenes.claims import effector_fault, without_refuted
-from graphher_cli.scenes.effector import (
+from graphher_cli.finder.claims import effector_fault, without_refuted
+from graphher_cli.finder.effector import (
     EXACT,
-    Guess,
-    fitted_guess,
+    Candidate,
+    fitted_candidate,
     idle_actions,
-    plain_guesses,
+    plain_candidates,
     position_columns,
     weigh,
 )
-from graphher_cli.scenes.finding import FEWEST_HITS, FITTING_COST, NoScene, describe_steps
-from graphher_cli.scenes.fitting import correlation, fit_motion
+from graphher_cli.finder.finding import FEWEST_HITS, FITTING_COST, NoScene, describe_steps
+from graphher_cli.finder.fitting import correlation, fit_motion
+from graphher_cli.finder.steps import Reward, State, Steps, Workspace, measure_workspace
 from graphher_cli.scenes.scene import Scene, present
-from graphher_cli.scenes.steps import State, Steps
-from graphher_cli.scenes.workspace import Reward, Workspace, measure_workspace
 from graphher_cli.spaces.keys import GOAL_KEYS
 
 EPISODES = 40  # The first ones are studied.
@@ -43,13 +42,13 @@ def scene_shown(steps: Steps, reward: Reward, keys: list[str]) -> Scene:
     if not workspace.length:
         raise NoScene("the goal is always where the object starts")
     early = _until_carried(steps, workspace)
-    guess = _effector(early, workspace)
-    scene = without_refuted(describe_steps(early, guess, workspace, keys), early, workspace)
+    candidate = _effector(early, workspace)
+    scene = without_refuted(describe_steps(early, candidate, workspace, keys), early, workspace)
     if scene.dimensions == 3:
         heights = steps.after.object[:, workspace.vertical]
         lifted = heights - np.median(heights[steps.starts]) > workspace.length / 2
         if len(set(steps.trial[lifted])) >= FEWEST_LIFTS:
-            _allow_for_gripping(scene, early, guess, steps.actions[lifted])
+            _allow_for_gripping(scene, early, candidate, steps.actions[lifted])
     return scene.model_copy(update={"found_in": len(steps), "in_demonstrations": True})
 
 
@@ -61,22 +60,24 @@ def _until_carried(steps: Steps, workspace: Workspace) -> Steps:
     return Steps(before, steps.actions[kept], after, steps.trial[kept])
 
 
-def _effector(steps: Steps, workspace: Workspace) -> Guess:
-    """The guess that was next to the object in most pushes."""
+def _effector(steps: Steps, workspace: Workspace) -> Candidate:
+    """The candidate that was next to the object in most pushes."""
     columns, pushes = steps.after.columns, len(workspace.pushes(steps))
     if pushes < FEWEST_HITS:
         raise NoScene(f"they move the object in only {pushes} episodes")
     motion = fit_motion(steps, steps.before.columns, columns)
     # A demonstrator moves the object so much that its own columns follow the actions too.
     of_the_object = np.any([correlation(columns, axis) ** 2 > EXACT for axis in steps.after.object.T], axis=0)
-    candidates = position_columns(steps, motion._replace(driven=motion.driven * ~of_the_object))
-    if len(candidates) < steps.after.object.shape[1]:
+    movable = position_columns(steps, motion._replace(driven=motion.driven * ~of_the_object))
+    if len(movable) < steps.after.object.shape[1]:
         raise NoScene("too few columns follow the actions to be an effector's position")
-    costs = dict.fromkeys(plain_guesses(candidates, steps, motion, workspace), 0.0)
+    costs = dict.fromkeys(plain_candidates(movable, steps, motion, workspace), 0.0)
     # A demonstrator always touches the object at one height, so the unit of a third axis cannot be fitted.
-    if steps.after.object.shape[1] == 2 and (fitted := fitted_guess(candidates, steps, motion, workspace)):
+    if steps.after.object.shape[1] == 2 and (fitted := fitted_candidate(movable, steps, motion, workspace)):
         costs[fitted] = FITTING_COST
-    best = max(costs, key=lambda guess: round(weigh(guess, steps, workspace).score - costs[guess]), default=None)
+    best = max(
+        costs, key=lambda candidate: round(weigh(candidate, steps, workspace).score - costs[candidate]), default=None
+    )
     if best is None or weigh(best, steps, workspace).hits < max(FEWEST_HITS, 0.7 * pushes):
         raise NoScene(f"no columns were next to the object in most of the episodes that moved it ({pushes})")
     if fault := effector_fault(best, steps, workspace):
@@ -84,9 +85,9 @@ def _effector(steps: Steps, workspace: Workspace) -> Guess:
     return best
 
 
-def _allow_for_gripping(scene: Scene, steps: Steps, guess: Guess, lifting_actions: np.ndarray) -> None:
+def _allow_for_gripping(scene: Scene, steps: Steps, candidate: Candidate, lifting_actions: np.ndarray) -> None:
     """Names the spare action that holds the object up, and withdraws the claims that only pushes can support."""
-    gain = fit_motion(steps, guess.position(steps.before.columns), guess.position(steps.after.columns)).gain
+    gain = fit_motion(steps, candidate.position(steps.before.columns), candidate.position(steps.after.columns)).gain
     for action in idle_actions(gain):
         if abs(sense := np.sign(lifting_actions[:, action]).mean()) > 0.5:
             scene.gripper.action, scene.gripper.closes = action, 1 if sense > 0 else -1
