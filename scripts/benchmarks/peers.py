@@ -1,59 +1,18 @@
-"""Speed beside SB3 and SBX, which is SB3 on JAX: one update, and training to the pass mark.
+"""Training to the pass mark, beside SBX, which is SB3 on JAX.
 
 It needs `pip install -c constraints.txt sbx-rl`. Everything takes turns on one core, and is timed in CPU seconds.
 """
 
 import os
-import time
-from functools import partial
-from typing import Any
 
-import jax
-import numpy as np
 import sbx
-import stable_baselines3 as sb3
 from harness import Ours, Peer, median, run_parts, save_curves, steps_of, stock_her, table
 from reach import ENV_ID, ZOO
 
-from graphher_cli import algorithms
-from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.envs.factory import make_env
 
-BATCH, UPDATES, ROUNDS = 256, 50, 25
-STOCK_UPDATES = 6  # SB3 samples for each update apart, so a shorter series costs it nothing.
 ZOO_PUSH = {"batch_size": 2048, "gamma": 0.95, "learning_rate": 1e-3, "tau": 0.05}
 PEER_SECONDS = 600
-
-
-def ready(algorithm: Any, buffer_class: Any, width: int, depth: int) -> Any:
-    arguments = {"buffer_size": 10_000, "learning_starts": 500, "policy_kwargs": {"net_arch": [width] * depth}}
-    env = make_env("FetchPush-v4")
-    return algorithm("MultiInputPolicy", env, replay_buffer_class=buffer_class, seed=0, **arguments).learn(500)
-
-
-def seconds(model: Any, updates: int) -> float:
-    start = time.process_time()
-    model.train(updates, BATCH)
-    jax.block_until_ready(getattr(model.policy, "qf_state", None))  # JAX returns before its work is done.
-    return (time.process_time() - start) / updates
-
-
-def update() -> None:
-    """One update with its sampling, for the same algorithm, network and batch."""
-    rows = []
-    for name in ("TD3", "SAC"):
-        for depth, width in ((2, 64), (3, 128), (2, 256)):
-            arms = (
-                partial(seconds, ready(getattr(sb3, name), sb3.HerReplayBuffer, width, depth), STOCK_UPDATES),
-                partial(seconds, ready(getattr(sbx, name), sb3.HerReplayBuffer, width, depth), UPDATES),
-                partial(seconds, ready(getattr(algorithms, name), HindsightReplayBuffer, width, depth), UPDATES),
-            )
-            rounds = [[arm() for arm in arms] for _ in range(2 + ROUNDS)][2:]  # SBX compiles in the first two.
-            times = (f"{taken * 1e3:.2f} ms" for taken in np.median(rounds, axis=0))
-            # Each ratio is taken within a round, since the machine's speed drifts between rounds.
-            stock, compiled, _ = np.median([np.divide(taken, taken[-1]) for taken in rounds], axis=0)
-            rows.append([f"{name} {depth}×{width}", *times, f"{stock:.1f}×", f"{compiled:.2f}×"])
-    table(["Update", "SB3", "SBX", "graphher", "Faster than SB3", "Faster than SBX"], rows)
 
 
 def reach() -> None:
@@ -81,4 +40,4 @@ def panda_push() -> None:
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # JAX sizes its thread pool by this at its first call.
-    run_parts(__doc__, update, reach, panda_push)
+    run_parts(__doc__, reach, panda_push)

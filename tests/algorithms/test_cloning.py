@@ -1,7 +1,5 @@
 """Batches with a share of demonstrations, and the cloning loss on them."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +10,6 @@ from toy_graph_envs import adapted
 
 from graphher_cli import algorithms
 from graphher_cli.algorithms.cloning import Cloning
-from graphher_cli.algorithms.fast.optimising import FusedOptimizer
 from graphher_cli.algorithms.minibatch import Minibatch
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.demos import write_dataset
@@ -60,7 +57,7 @@ def test_with_an_action_per_node_only_the_demonstrated_graphs_nodes_are_cloned()
     for batch in taught(algorithms.DDPG, env, Cloning(1.0))._minibatches(3, 8):
         assert torch.equal(batch.actions[:, 0] == SHOWN, batch.inputs.structure.graph_of_node >= 6)
         actions = torch.zeros_like(batch.actions, requires_grad=True)
-        Cloning(1.0).loss(batch, actions, torch.ones(8, 1), None)[0].backward()
+        Cloning(1.0).loss(batch, actions, torch.ones(8, 1), None, per_node=True)[0].backward()
         assert torch.equal(actions.grad != 0, batch.actions == SHOWN)
 
 
@@ -92,18 +89,13 @@ def test_episodes_are_cloned_while_they_are_clearly_ahead(demonstrated, own, clo
 
 
 @pytest.mark.parametrize("name", ["DDPG", "SAC", "TQC"])
-def test_the_fast_path_gives_the_cloning_losss_gradients(name, puck):
+def test_a_replay_gives_the_cloning_losss_gradients(name, puck, gradients_and_metrics):
     def one_update(cloning, plain):
         model = taught(getattr(algorithms, name), puck, cloning, policy_kwargs={"net_arch": [16, 16]})
-        model.fast_losses = None if plain else model.fast_losses
-        assert (model._choose_losses() is model) == plain
         with torch.no_grad():  # Untrained networks give every state nearly the same preference.
             for parameter in model.policy.parameters():
                 parameter.normal_(0, 0.3)
-        with mock.patch.object(FusedOptimizer, "step", lambda _, grads: gradients.append(grads)):
-            gradients = []
-            model.train(1, 64)
-        return gradients, dict(model.logger.name_to_value)
+        return gradients_and_metrics(model, 64, replayed=not plain)
 
     fast, plain = (one_update(Cloning(5.0, q_filter=True), plain) for plain in (False, True))
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-3)

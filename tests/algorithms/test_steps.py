@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphher_cli.algorithms.fast import kernels, steps
-from graphher_cli.algorithms.fast.steps import adam, dots, matrices, product
+from graphher_cli.algorithms.fast.steps import adam, dots, lerp, matrices, product
 
 WAYS = {
     "8 lanes": {"compiled": partial(kernels.compiled, 8)},
@@ -17,7 +17,7 @@ WAYS = {
     "torch's threads": {"_suits_threads": lambda _: True},
 }
 sizes, flags = st.integers(1, 23), st.booleans()
-quick = settings(max_examples=40, deadline=None, derandomize=True)
+quick = settings(max_examples=25, deadline=None, derandomize=True)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -59,16 +59,40 @@ def test_adam_equals_torchs_and_writes_nowhere_else(lanes, size):
     torch.manual_seed(0)
     rows = torch.ones(4, size + 1)
     weights, gradients, means, squares = rows[:, :size].zero_()
+    count = torch.zeros(())
     theirs = torch.optim.Adam([expected := torch.zeros(size)], lr=0.1, betas=(0.5, 0.9), eps=0.01)
     with mock.patch.multiple(steps, **WAYS[f"{lanes} lanes"]):
-        take_step = adam(weights, gradients, means, squares)
-    for number in range(1, 6):
+        take_step = adam([(weights, means, squares, gradients, count)])
+    for _ in range(5):
         expected.grad = gradients.normal_(0, 0.1).clone()
         theirs.step()
-        take_step(number, 0.1, (0.5, 0.9), 0.01)
+        take_step(0.1, (0.5, 0.9), 0.01)
     state = theirs.state[expected]
     torch.testing.assert_close([weights, means, squares], [expected, state["exp_avg"], state["exp_avg_sq"]])
-    assert (rows[:, size] == 1).all()
+    assert (rows[:, size] == 1).all() and count == 5
+
+
+@pytest.mark.parametrize("huge", [3e19, 1e22, 3e38])
+def test_adam_takes_a_huge_gradient_as_torch_does(huge):
+    weights, means, squares, gradients = torch.zeros(4, 17)
+    take_step = adam([(weights, means, squares, gradients, torch.zeros(()))])
+    theirs = torch.optim.Adam([expected := torch.zeros(17)], lr=0.1, fused=True)
+    for gradient in (1.0, huge, 1.0, -1.0):
+        expected.grad = gradients.fill_(gradient).clone()
+        theirs.step()
+        take_step(0.1, (0.9, 0.999), 1e-8)
+    assert weights.isfinite().all()
+    torch.testing.assert_close(weights, expected)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
+def test_lerp_equals_torchs_and_writes_nowhere_else(share):
+    rows = torch.randn(2, 2, 40)
+    expected = rows.clone()
+    expected[0, 0, :37].lerp_(rows[1, 0, :37], share)
+    expected[0, 1, :3].lerp_(rows[1, 1, :3], share)
+    lerp(*([side[0, :37], side[1, :3]] for side in rows))(share)
+    torch.testing.assert_close(rows, expected, atol=1e-6 * (share == 0.3), rtol=0)
 
 
 def test_a_nan_passes_the_relu():

@@ -50,27 +50,24 @@ class Cloning(NamedTuple):
         error = math.sqrt(better.var() / len(better) + np.var(own, ddof=1) / len(own))
         return float(np.mean(own)) if better.mean() - np.mean(own) > STANDARD_ERRORS * error else math.inf
 
-    def loss(self, batch: Minibatch, actions: Tensor, values: Tensor, critic: Critic) -> Loss:
+    def loss(self, batch: Minibatch, actions: Tensor, values: Tensor, critic: Critic, per_node: bool = False) -> Loss:
         """The weighted mean squared error of the actor's `actions`. `values` are the `critic`'s for the actor."""
-        errors, weights, metrics = self.terms(batch, actions, values, critic)
-        return (weights * errors.square()).mean(), metrics
-
-    def terms(
-        self, batch: Minibatch, actions: Tensor, values: Tensor, critic: Critic
-    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """The errors in the demonstrated rows of `actions`, a (rows, 1) weight for each row, and the metrics."""
         assert batch.to_clone is not None
-        cloned, shown = batch.to_clone, slice(-len(batch.to_clone), None)
+        cloned, n_demo = batch.to_clone, len(batch.to_clone)
         with torch.no_grad():
             # A critic that has seen nothing but demonstrations has no grounds for a preference.
-            if self.q_filter and len(cloned) < len(values):
-                cloned = cloned * (critic(batch.inputs, batch.actions) > values)[shown]
+            if self.q_filter and n_demo < len(values):
+                cloned = cloned * (critic(batch.inputs, batch.actions) > values)[-n_demo:]
             weights = cloned * (self.weight * values.abs().mean())
-        if len(actions) != len(values):  # There is an action for each node.
-            weights = weights.repeat_interleave(batch.inputs.structure.n_nodes[shown], dim=0)
-        errors = actions[-len(weights) :] - batch.actions[-len(weights) :]
+        errors, rows = (actions - batch.actions).square().mean(1, keepdim=True), n_demo
+        if per_node:  # Each graph's error is the sum of its nodes'.
+            _, graph_of_node, n_nodes = batch.inputs.structure
+            errors, rows = (
+                torch.zeros_like(values).index_add(0, graph_of_node, errors),
+                n_nodes[-n_demo:].sum().clamp(1),
+            )
         metrics = {
-            "cloning_error": lambda: errors.square().mean(),
-            "cloned_share": lambda: cloned.count_nonzero() / len(cloned),
+            "cloning_error": lambda: errors[-n_demo:].sum() / rows,
+            "cloned_share": lambda: cloned.count_nonzero() / n_demo,
         }
-        return errors, weights, metrics
+        return (weights * errors[-n_demo:]).sum() / rows, metrics

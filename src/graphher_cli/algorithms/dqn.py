@@ -1,5 +1,6 @@
 """Deep Q-networks (Mnih et al., 2015), whose action may also be the choice of a node."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -41,19 +42,18 @@ class DQN(TunedOffPolicy, sb3.DQN):  # type: ignore[misc]
         loss = torch.nn.functional.smooth_l1_loss(self.q_net(batch.inputs).gather(1, batch.actions.long()), target)
         return loss, {"loss": loss} | metrics
 
+    def _losses(self, batch: Minibatch) -> Iterator[Loss]:
+        yield self.q_loss(batch)
+
     def prepare_update(self) -> Update:
         """Each update is one step with clipped gradients. SB3's `_on_step` updates the target network."""
         self._set_learning_rates(self.policy.optimizer)
-        optimizer = FusedOptimizer(self.policy.optimizer)
+        losses_of = self._choose_losses()
+        optimizer = self._reused(FusedOptimizer, self.policy.optimizer, self.max_grad_norm)
 
         @torch.enable_grad()
         def update(batch: Minibatch, log: bool) -> None:
-            loss, metrics = self.q_loss(batch)
-            gradients = optimizer.gradients(loss)
-            norm = torch.nn.utils.get_total_norm(gradients, foreach=True).item()
-            if norm > self.max_grad_norm:
-                torch._foreach_mul_(gradients, self.max_grad_norm / (norm + 1e-6))
-            self.minimise(optimizer, (gradients, metrics), log)
+            self.minimise(optimizer, next(losses_of(batch)), log)
 
         return update
 

@@ -1,18 +1,20 @@
-"""Twin delayed DDPG (Fujimoto et al., 2018)."""
+"""Twin delayed DDPG (Fujimoto et al., 2018), and DDPG itself (Lillicrap et al., 2016)."""
 
+from collections.abc import Iterator
 from functools import reduce
+from operator import add
 from typing import Annotated, Any
 
 import stable_baselines3 as sb3
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from graphher_cli.algorithms.fast.losses import FastTD3Losses
 from graphher_cli.algorithms.fast.optimising import FusedOptimizer, PolyakUpdater
 from graphher_cli.algorithms.minibatch import NEARLY_ONE, Loss, Minibatch, Update
 from graphher_cli.algorithms.off_policy import TunedOffPolicy
+from graphher_cli.algorithms.updates import with_share_at_bound
 from graphher_cli.policies.off_policy import TD3Policy
 from graphher_cli.policies.options import NETWORKS
 
@@ -30,7 +32,6 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
     """
 
     policy_aliases = dict.fromkeys(NETWORKS, TD3Policy)
-    fast_losses = FastTD3Losses
 
     def __init__(
         self,
@@ -49,19 +50,19 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
         self.exploration_noise, self.random_action_share = exploration_noise, random_action_share
         super().__init__(*args, **kwargs)
 
-    def q_target(self, batch: Minibatch, actor_target: Any, critic_target: Any) -> Tensor:
-        """r + γ min_i Q'_i(s', π'(s') + clipped noise), from the given target networks. It is (batch, 1)."""
-        next_actions = actor_target(batch.next_inputs)
+    def q_target(self, batch: Minibatch) -> Tensor:
+        """r + γ min_i Q'_i(s', π'(s') + clipped noise), from the target networks. It is (batch, 1)."""
+        next_actions = self.actor_target(batch.next_inputs)
         if clip := self.target_noise_clip:
-            noise = torch.empty_like(next_actions).normal_(0, self.target_policy_noise).clamp(-clip, clip)
+            noise = (self.target_policy_noise * torch.randn_like(next_actions)).clamp(-clip, clip)
             next_actions = (next_actions + noise).clamp(-1, 1)
-        return batch.td_target(reduce(torch.minimum, critic_target(batch.next_inputs, next_actions)))
+        return batch.td_target(reduce(torch.minimum, self.critic_target(batch.next_inputs, next_actions)))
 
     def critic_loss(self, batch: Minibatch) -> Loss:
         """The sum over the critics of the mean squared error to the Q-target."""
         with torch.no_grad():
-            target, metrics = self.bounded_target(self.q_target(batch, self.actor_target, self.critic_target))
-        loss: Any = sum(mse_loss(value, target) for value in self.critic(batch.inputs, batch.actions))
+            target, metrics = self.bounded_target(self.q_target(batch))
+        loss = reduce(add, (mse_loss(value, target) for value in self.critic(batch.inputs, batch.actions)))
         return loss, {"critic_loss": loss} | metrics
 
     def actor_loss(self, batch: Minibatch, actions: Tensor) -> Loss:
@@ -75,28 +76,43 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
             loss = loss + self.saturation_penalty * before_tanh.square().mean()
         if self.cloning is None or batch.to_clone is None:
             return loss, {"actor_loss": q_loss}
-        cloning, metrics = self.cloning.loss(batch, actions, values, self.critic.q1_forward)
+        cloning, metrics = self.cloning.loss(batch, actions, values, self.critic.q1_forward, self.actions_per_node)
         return loss + cloning, {"actor_loss": q_loss} | metrics
+
+    def _losses(self, batch: Minibatch) -> Iterator[Loss]:
+        yield self.critic_loss(batch)
+        actions = self.actor(batch.inputs)
+        yield with_share_at_bound(self.actor_loss(batch, actions), actions)
 
     def prepare_update(self) -> Update:
         """Each update trains the critics. Every `policy_delay`-th also trains the actor and moves the targets."""
         self._set_learning_rates(self.actor.optimizer, self.critic.optimizer)
-        losses = self._choose_losses()
-        actor_optimizer, critic_optimizer = FusedOptimizer(self.actor.optimizer), FusedOptimizer(self.critic.optimizer)
-        targets = PolyakUpdater((self.actor, self.actor_target), (self.critic, self.critic_target))
+        losses_of = self._choose_losses()
+        actor_optimizer = self._reused(FusedOptimizer, self.actor.optimizer)
+        critic_optimizer = self._reused(FusedOptimizer, self.critic.optimizer)
+        targets = self._reused(PolyakUpdater, (self.actor, self.actor_target), (self.critic, self.critic_target))
         averaging = self.policy.actor_averaging
-        average = PolyakUpdater((self.actor, self.policy.actor_average)) if averaging else None
+        average = self._reused(PolyakUpdater, (self.actor, self.policy.actor_average)) if averaging else None
 
         @torch.enable_grad()
         def update(batch: Minibatch, log: bool) -> None:
-            self.minimise(critic_optimizer, losses.critic_loss(batch), log)
+            losses = losses_of(batch)
+            self.minimise(critic_optimizer, next(losses), log)
             if self._n_updates % self.policy_delay == 0:
-                actions = losses.actor(batch.inputs)
-                self.minimise(actor_optimizer, losses.actor_loss(batch, actions), log)
-                if log:
-                    self._record_actions_at_bound(actions)
+                self.minimise(actor_optimizer, next(losses), log)
                 targets.step(self.tau)
                 if average is not None:  # It is a plain mean at first, so that the initial weights leave no trace.
                     average.step(max(averaging, self.policy_delay / self._n_updates))
 
         return update
+
+
+class DDPG(TD3, sb3.DDPG):  # type: ignore[misc]
+    """As in SB3, DDPG is TD3 with one critic and no target smoothing, so it has TD3's losses and extra arguments.
+
+    :param policy_delay: the number of critic updates for each update of the actor and the target networks.
+    """
+
+    def __init__(self, *args: Any, policy_delay: PositiveInt = 1, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.policy_delay = policy_delay

@@ -1,9 +1,8 @@
 """How an off-policy algorithm learns from a series of minibatches."""
 
-import contextlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,31 +10,32 @@ import torch
 from stable_baselines3.common.utils import update_learning_rate
 from torch import Tensor
 
-from graphher_cli.algorithms.fast.losses import NeedsAutograd
+from graphher_cli.algorithms.common import AT_BOUND
 from graphher_cli.algorithms.fast.optimising import FusedOptimizer
-from graphher_cli.algorithms.minibatch import Minibatch, Update
+from graphher_cli.algorithms.fast.replay import Replayer
+from graphher_cli.algorithms.minibatch import Loss, Minibatch, Update
 from graphher_cli.algorithms.sampling import Minibatches
 
 LOGGED_UPDATES = 2  # the last of each series; two, so that one of them trains an actor that is delayed by one
 
 
+def with_share_at_bound(loss: Loss, actions: Tensor) -> Loss:
+    """Adds the share of action values that are at a bound to an actor's metrics."""
+    return loss[0], loss[1] | {"actions_at_bound_share": lambda: (actions.abs() > AT_BOUND).float().mean()}
+
+
 class Updates(Minibatches):
     """The part of `TunedOffPolicy` that makes gradient steps. A subclass writes `prepare_update`."""
 
-    fast_losses: Any = None  # the class in `fast.losses` that may stand in for this class's losses
-    _kept_losses: Any = None  # an instance of it, which holds its memory from one series of updates to the next
+    fast_losses: bool | None = True  # whether the losses may be traced once and then replayed
+    _replayer: Replayer | None = None  # It keeps its traces and its memory from one series of updates to the next.
     actor_learning_rate: float | None = None
 
     def _setup_updates(self) -> None:
-        # Switching between training and evaluation mode visits every layer, so it is skipped if no layer cares.
-        self._has_modes = any(
-            isinstance(layer, torch.nn.Dropout) or hasattr(layer, "running_mean") or getattr(layer, "dropout", 0)
-            for layer in self.policy.modules()
-        )
-        self._choose_losses()  # The fast path moves the weights in memory, before anything else can point at them.
+        self.actions_per_node = self.policy.per_node
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_kept_losses"]
+        return [*super()._excluded_save_params(), "_replayer"]
 
     @abstractmethod
     def prepare_update(self) -> Update:
@@ -44,29 +44,38 @@ class Updates(Minibatches):
         It is called before each series of updates. That function is called with autograd off.
         """
 
-    def minimise(self, optimizer: FusedOptimizer, loss_and_metrics: tuple[Any, dict[str, Any]], log: bool) -> None:
+    def minimise(self, optimizer: FusedOptimizer, loss_and_metrics: Loss, log: bool) -> None:
         """Takes one step down a loss, and if `log` is true records its metrics as train/NAME.
 
-        The loss may also be a list of its gradients, and a metric may be a function that computes it.
+        A metric may be a function that computes it.
         """
         loss, metrics = loss_and_metrics
-        optimizer.step(optimizer.gradients(loss) if isinstance(loss, Tensor) else loss)
+        optimizer.minimise(loss)
         if log:
             with torch.no_grad():
                 for name, value in metrics.items():
                     self.logger.record(f"train/{name}", float(value() if callable(value) else value))
 
-    def _choose_losses(self) -> Any:
-        """The hand-derived `fast_losses` if they equal this model's own, and otherwise the model itself."""
-        owner = next(cls for cls in type(self).__mro__ if "fast_losses" in vars(cls))
-        fast = self.fast_losses
-        if fast and all(getattr(self, name) == getattr(owner, name).__get__(self) for name in fast.replaces):
-            with contextlib.suppress(NeedsAutograd):
-                kept = self._kept_losses
-                if type(kept) is not fast or kept.model is not self or not kept.is_current():
-                    self._kept_losses = fast(self)
-                return self._kept_losses
-        return self
+    def _losses(self, batch: Minibatch) -> Iterator[Loss]:
+        """Yields an update's losses in turn, each after the step down the one before it."""
+        raise NotImplementedError
+
+    def _choose_losses(self) -> Callable[[Minibatch], Iterator[Loss]]:
+        """`_losses`, or a function that replays its trace wherever that gives the same."""
+        if not self.fast_losses:
+            return self._losses
+        if self._replayer is None or not self._replayer.is_current(self):
+            self._replayer = Replayer(self)
+        return self._replayer.losses if self._replayer.usable else self._losses
+
+    def _reused(self, kind: Callable[..., Any], *arguments: Any) -> Any:
+        """`kind(*arguments)`. The last series' `FusedOptimizer` or `PolyakUpdater` serves again, if it can."""
+        kept = self._replayer.kept if self._replayer and self.fast_losses else {}
+        if (kind, arguments) not in kept:
+            kept[kind, arguments] = kind(*arguments)
+        if kind is FusedOptimizer:
+            kept[kind, arguments].checked = False
+        return kept[kind, arguments]
 
     def _set_learning_rates(self, actor: torch.optim.Optimizer, *others: torch.optim.Optimizer) -> None:
         self._update_learning_rate([actor, *others])
@@ -99,13 +108,11 @@ class Updates(Minibatches):
         # Adam's moments decay into denormal numbers, on which a CPU is very slow, so updates flush those to zero.
         # The setting is put back afterwards, because it would also change the results of an env's physics.
         torch.set_flush_denormal(True)
-        if self._has_modes:
-            self.policy.set_training_mode(True)
+        self.policy.set_training_mode(True)
         try:
             with torch.no_grad(), np.errstate(all="ignore"):  # As in torch, an overflow shows in the weights.
                 for _ in itertools.islice(updates, count):
                     pass
         finally:
             torch.set_flush_denormal(False)
-            if self._has_modes:
-                self.policy.set_training_mode(False)
+            self.policy.set_training_mode(False)

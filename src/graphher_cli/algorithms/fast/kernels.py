@@ -4,7 +4,8 @@ A BLAS library first copies its operands into a layout that suits it, and leaves
 passes. In a small MLP that takes as long as the multiplications. These kernels read the operands where they lie, keep a
 tile of sums in vector registers, and finish each tile before they store it. `steps.py` is their safe interface.
 
-Each kernel takes an array of 64-bit integers: its sizes, and then each matrix's address and two strides in floats.
+Each kernel takes an array of 64-bit integers. Those on matrices take their sizes, and then each matrix's address and
+two strides in floats.
 """
 
 import ctypes
@@ -17,10 +18,10 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 INDEX, FLOAT = ir.IntType(64), ir.FloatType()
-# Heights go by the lanes of a vector. A CPU with 8 has 16 registers, which hold 12 sums and their operands, and one
-# with 16 has twice as many. The smaller tiles take the rows that are left.
-TILE_HEIGHTS, TILE_VECTORS = {8: (6, 4, 1), 16: (8, 4, 1)}, 2
-DOT_HEIGHTS, DOT_WIDTHS = {8: (3, 1), 16: (4, 1)}, (4, 1)
+# The sizes of tiles go by the lanes of a vector. A CPU with 8 has 16 registers, which hold 12 sums and their operands,
+# and one with 16 has twice as many. The smaller tiles take what is left.
+TILE_HEIGHTS, TILE_VECTORS = (6, 4, 1), {8: (2,), 16: (4, 2)}
+DOT_HEIGHTS, DOT_WIDTHS = (3, 1), {8: (4, 1), 16: (8, 4, 1)}
 MOVE_HEIGHTS = (4, 1)
 
 
@@ -34,9 +35,10 @@ class _Writer(ir.IRBuilder):
         self.zeros = ir.Constant(self.vector, None)
         self._positions = count()
 
-    def argument(self, kind: ir.Type = INDEX) -> Any:
-        """The next of the kernel's arguments."""
-        return self.load(self.gep(self.function.args[0], [INDEX(next(self._positions))], source_etype=INDEX), typ=kind)
+    def argument(self, kind: ir.Type = INDEX, skipped: Any = None) -> Any:
+        """The next of the kernel's arguments, or the one that is `skipped` places further on."""
+        position = self.add(INDEX(next(self._positions)), skipped or INDEX(0))
+        return self.load(self.gep(self.function.args[0], [position], source_etype=INDEX), typ=kind)
 
     def matrix(self) -> Callable[[Any, Any], Any]:
         """The next three arguments, as a function from a row and a column to their address."""
@@ -71,12 +73,32 @@ class _Writer(ir.IRBuilder):
         self.branch(test)
         self.position_at_end(after)
 
-    def tiles(self, end: Any, sizes: tuple[int, ...]) -> Iterator[list[Any]]:
-        """Covers the indices up to `end` with a loop for each tile size, and gives the indices of a tile."""
+    def tiles(self, end: Any, sizes: tuple[int, ...], step: int = 1) -> Iterator[list[Any]]:
+        """Covers the indices up to `end` with a loop for each tile size, and gives a tile's indices, `step` apart."""
         counter = self.variable(INDEX(0))
         for size in sizes:
-            with self.loop(end, size, counter) as first:
-                yield [self.add(first, INDEX(offset)) for offset in range(size)]
+            with self.loop(end, size * step, counter) as first:
+                yield [self.add(first, INDEX(offset * step)) for offset in range(size)]
+
+    def elements(self, settings: int, tensors: int, counted: bool = False) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Loops over the elements of many tensors, and gives the settings in every lane and the elements' addresses.
+
+        The arguments are the number of records, the address of the settings, and then the records. Each is a size, the
+        addresses of `tensors` tensors of that size, and if it is `counted` that of a float.
+        """
+        records, first_setting = self.argument(), self.argument(ir.PointerType())
+        numbers = [self.gep(first_setting, [INDEX(at)], source_etype=FLOAT) for at in range(settings)]
+        with self.loop(records, 1) as record:
+            skipped = self.mul(record, INDEX(1 + tensors + counted))
+            size, done = self.argument(INDEX, skipped), self.variable(INDEX(0))
+            starts = [self.argument(ir.PointerType(), skipped) for _ in range(tensors)]
+            if counted:
+                counter = self.argument(ir.PointerType(), skipped)
+                self.store(self.fadd(self.load(counter, typ=FLOAT), FLOAT(1)), counter)
+            for lanes in (self.lanes, 1):
+                spread = [self.spread(number, lanes) for number in numbers]
+                with self.loop(size, lanes, done) as at:
+                    yield spread, [self.gep(start, [at], source_etype=FLOAT) for start in starts]
 
     def read(self, address: Any) -> Any:
         """The vector that starts at `address`."""
@@ -113,9 +135,8 @@ def _write_product(code: _Writer) -> None:
     """out = max(left @ right + bias + addend, floor), and 0 where gate ≤ 0. Vectors run along the columns."""
     rows, depth, columns = (code.argument() for _ in range(3))
     left, right, bias, addend, floor, gate, out = (code.matrix() for _ in range(7))
-    with code.loop(columns, TILE_VECTORS * code.lanes) as first:
-        starts = [code.add(first, INDEX(vector * code.lanes)) for vector in range(TILE_VECTORS)]
-        for tile in code.tiles(rows, TILE_HEIGHTS[code.lanes]):
+    for starts in code.tiles(columns, TILE_VECTORS[code.lanes], code.lanes):
+        for tile in code.tiles(rows, TILE_HEIGHTS):
             biases = [code.spread(bias(i, INDEX(0))) for i in tile]
             sums = [
                 [code.variable(code.fadd(own, code.read(addend(i, j)))) for j in starts]
@@ -136,8 +157,8 @@ def _write_dots(code: _Writer) -> None:
     """out = left @ right.T. Vectors run along the rows of both, and their lanes are summed at the end."""
     rows, depth, columns = (code.argument() for _ in range(3))
     left, right, out = (code.matrix() for _ in range(3))
-    for across in code.tiles(columns, DOT_WIDTHS):
-        for down in code.tiles(rows, DOT_HEIGHTS[code.lanes]):
+    for across in code.tiles(columns, DOT_WIDTHS[code.lanes]):
+        for down in code.tiles(rows, DOT_HEIGHTS):
             sums = [[code.variable(code.zeros) for _ in down] for _ in across]
             with code.loop(depth, code.lanes) as k:
                 code.accumulate(sums, (code.read(right(j, k)) for j in across), [code.read(left(i, k)) for i in down])
@@ -168,22 +189,47 @@ def _write_move(code: _Writer) -> None:
     code.ret_void()
 
 
+def _write_quantile_huber(code: _Writer) -> None:
+    """Each quantile's Huber loss, summed over the targets in its column, and the slope of that sum."""
+    rows, count, columns = (code.argument() for _ in range(3))
+    quantiles, levels, targets, losses, slopes = (code.matrix() for _ in range(5))
+    one, minus_one, half = (ir.Constant(code.vector, [value] * code.lanes) for value in (1.0, -1.0, 0.5))
+    with code.loop(columns, code.lanes) as j, code.loop(rows, 1) as i:
+        quantile, level = code.read(quantiles(i, j)), code.spread(levels(i, INDEX(0)))
+        loss, slope = code.variable(code.zeros), code.variable(code.zeros)
+        with code.loop(count, 1) as k:
+            error = code.fsub(quantile, code.read(targets(k, j)))
+            clamped = code.select(code.fcmp_ordered(">", error, one), one, error)
+            clamped = code.select(code.fcmp_ordered("<", error, minus_one), minus_one, clamped)
+            weight = code.select(code.fcmp_ordered(">", error, code.zeros), code.fsub(one, level), level)
+            factors = [code.fsub(error, code.fmul(half, clamped)), one]
+            code.accumulate([[loss, slope]], iter([code.fmul(weight, clamped)]), factors)
+        code.store(code.load(loss), losses(i, j), align=4)
+        code.store(code.load(slope), slopes(i, j), align=4)
+    code.ret_void()
+
+
 def _write_adam(code: _Writer) -> None:
-    """One step of Adam on a row of weights. `settings` holds 1 - β₁, 1 - β₂, the step size and ε."""
-    size = code.argument()
-    *rows, settings = (code.matrix() for _ in range(5))
-    done, zero = code.variable(INDEX(0)), INDEX(0)
-    for lanes in (code.lanes, 1):
-        kind = ir.VectorType(FLOAT, lanes)
-        root = ir.Function(code.module, ir.FunctionType(kind, [kind]), f"llvm.sqrt.v{lanes}f32")
-        mean_rate, square_rate, step_size, eps = (code.spread(settings(zero, INDEX(at)), lanes) for at in range(4))
-        with code.loop(size, lanes, done) as at:
-            weight, grad, mean, square = (code.load(row(zero, at), typ=kind, align=4) for row in rows)
-            mean = code.fadd(mean, code.fmul(mean_rate, code.fsub(grad, mean)))
-            square = code.fadd(square, code.fmul(square_rate, code.fsub(code.fmul(grad, grad), square)))
-            weight = code.fsub(weight, code.fdiv(code.fmul(step_size, mean), code.fadd(code.call(root, [square]), eps)))
-            for position, value in ((0, weight), (2, mean), (3, square)):
-                code.store(value, rows[position](zero, at), align=4)
+    """One step of Adam. Records hold weights, both moments, gradients and the count of steps, which goes up by 1."""
+    for (mean_rate, decay, square_rate, step_size, eps), places in code.elements(settings=5, tensors=4, counted=True):
+        weight, mean, square, grad = (code.load(place, typ=eps.type, align=4) for place in places)
+        root = ir.Function(code.module, ir.FunctionType(eps.type, [eps.type]), f"llvm.sqrt.v{eps.type.count}f32")
+        mean = code.fadd(mean, code.fmul(mean_rate, code.fsub(grad, mean)))
+        # This is torch's order, in which a huge gradient overflows late and never gives ∞ - ∞.
+        square = code.fadd(code.fmul(decay, square), code.fmul(code.fmul(square_rate, grad), grad))
+        weight = code.fsub(weight, code.fdiv(code.fmul(step_size, mean), code.fadd(code.call(root, [square]), eps)))
+        for value, place in zip((weight, mean, square), places, strict=False):
+            code.store(value, place, align=4)
+    code.ret_void()
+
+
+def _write_lerp(code: _Writer) -> None:
+    """target += share × (source - target). Records hold a target and its source."""
+    for (share,), places in code.elements(settings=1, tensors=2):
+        target, source = (code.load(place, typ=share.type, align=4) for place in places)
+        moved = code.fadd(target, code.fmul(share, code.fsub(source, target)))
+        whole = code.fcmp_ordered("==", share, ir.Constant(share.type, [1.0] * share.type.count))
+        code.store(code.select(whole, source, moved), places[0], align=4)  # A share of 1 copies without rounding.
     code.ret_void()
 
 
@@ -193,8 +239,20 @@ class Kernels(NamedTuple):
     product: Callable[[Any], None]
     dots: Callable[[Any], None]
     move: Callable[[Any], None]
+    quantile_huber: Callable[[Any], None]
     adam: Callable[[Any], None]
+    lerp: Callable[[Any], None]
     engine: Any
+
+
+@functools.cache
+def can_execute() -> bool:
+    """Whether this process may run code that it has compiled. SELinux or systemd can forbid that."""
+    try:
+        binding.check_jit_execution()
+    except OSError:
+        return False
+    return True
 
 
 @functools.cache
@@ -205,6 +263,7 @@ def compiled(lanes: int | None = None) -> Kernels:
     features = binding.get_host_cpu_features()
     source = ir.Module()
     writers = {"product": _write_product, "dots": _write_dots, "move": _write_move, "adam": _write_adam}
+    writers |= {"quantile_huber": _write_quantile_huber, "lerp": _write_lerp}
     for name, write in writers.items():
         write(_Writer(source, name, lanes or (16 if features.get("avx512f") else 8)))
     machine = binding.Target.from_default_triple().create_target_machine(

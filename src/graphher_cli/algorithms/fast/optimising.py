@@ -1,71 +1,116 @@
 """Optimiser steps and target updates, with little Python between the kernels."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
+from operator import is_
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphher_cli.algorithms.fast.packing import PackedGradients, pack, vector_of
-from graphher_cli.algorithms.fast.steps import adam
+from graphher_cli.algorithms.fast.kernels import can_execute
+from graphher_cli.algorithms.fast.program import ReplayedLoss
+from graphher_cli.algorithms.fast.steps import adam, is_dense, lerp
+from graphher_cli.algorithms.fast.vetting import step_is_observed, torch_is_observed
 from graphher_cli.policies.base import Adam
+
+ADAM_VARIANTS = ("amsgrad", "weight_decay", "maximize", "capturable", "differentiable")
 
 
 class FusedOptimizer:
-    """Steps a torch optimiser. For fused Adam, it calls the kernel directly on the optimiser's own state."""
+    """Steps a torch optimiser. Plain Adam on the CPU runs as one kernel, on the optimiser's own state.
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        self.parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        self.group, *other_groups = optimizer.param_groups
-        variant = other_groups or self.group.get("amsgrad") or self.group.get("decoupled_weight_decay")
-        self.fused = type(optimizer) in (Adam, torch.optim.Adam) and self.group["fused"] and not variant
-        if self.fused:
-            for parameter in self.parameters:  # Adam makes its state in its first step, which is never called.
-                optimizer.state[parameter] = optimizer.state[parameter] or {
-                    "step": torch.zeros((), device=parameter.device),
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": torch.zeros_like(parameter),
-                }
-            self._steps, self._means, self._squares = (
-                [optimizer.state[parameter][name] for parameter in self.parameters]
-                for name in ("step", "exp_avg", "exp_avg_sq")
+    :param max_grad_norm: gradients are scaled down to this norm if theirs is larger.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, max_grad_norm: float | None = None) -> None:
+        self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
+        self.checked = False  # whether the optimiser is known to be as it was at the last step
+        self._state: Any = None
+        self._bound: list[Any] = []  # the gradients that the kernel reads
+
+    def minimise(self, loss: Tensor | ReplayedLoss) -> None:
+        """Takes one step down the gradient of `loss` in the optimiser's parameters."""
+        if not self.checked and self._state != self._current_state():
+            self._examine()
+        self.checked = isinstance(loss, ReplayedLoss)  # A replay runs none of a user's code.
+        if not self._parameters:
+            return
+        gradients = loss.gradients(self._ids) if isinstance(loss, ReplayedLoss) else self._by_autograd(loss)
+        if not (self._bound and all(map(is_, gradients, self._bound))) and not self._bind(gradients):
+            self._step_in_torch(gradients)
+            return
+        if (
+            self.max_grad_norm is not None
+            and (norm := math.hypot(*map(np.linalg.norm, self._bound))) > self.max_grad_norm
+        ):
+            for gradient in self._bound:
+                gradient *= self.max_grad_norm / (norm + 1e-6)
+        group = self.optimizer.param_groups[0]
+        self._kernel(float(group["lr"]), group["betas"], group["eps"])
+
+    def _by_autograd(self, loss: Tensor) -> Sequence[Tensor | None]:
+        if not torch_is_observed(self._parameters):
+            return torch.autograd.grad(loss, self._parameters, allow_unused=True)
+        self.optimizer.zero_grad()
+        loss.backward(inputs=self._parameters)
+        return [parameter.grad for parameter in self._parameters]
+
+    def _bind(self, gradients: Sequence[Any]) -> bool:
+        """Makes the kernel read these gradients, if it can. A replay's lie in the same arrays each time."""
+        if not self._is_plain_adam or any(own is None or getattr(own, "is_sparse", False) for own in gradients):
+            return False
+        if self._bound and isinstance(gradients[0], Tensor):
+            for place, gradient in zip(self._bound, gradients, strict=True):
+                place[...] = gradient.numpy()
+            return True
+        self._bound = [own.numpy().copy() if isinstance(own, Tensor) else own for own in gradients]
+        records = []
+        for parameter, gradient in zip(self._parameters, self._bound, strict=True):
+            # Adam makes its state in its first `step`, which is never called.
+            state = self.optimizer.state[parameter] = self.optimizer.state[parameter] or {
+                "step": torch.zeros(()),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+            records.append(
+                [parameter, state["exp_avg"], state["exp_avg_sq"], torch.from_numpy(gradient), state["step"]]
             )
-        self._packed: PackedGradients | None = None  # The gradients that `_packed_step` was made for.
+        self._kernel, self._state = adam(records), self._current_state()
+        return True
 
-    def gradients(self, loss: Tensor) -> list[Tensor]:
-        """The gradients of `loss` in this optimiser's parameters, by autograd."""
-        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-        return [gradient.contiguous() for gradient in found]  # The fused kernel ignores strides.
+    def _step_in_torch(self, gradients: Sequence[Any]) -> None:
+        self.optimizer.zero_grad()
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            if gradient is not None:
+                own = torch.as_tensor(gradient)
+                # Torch's fused kernels take for granted that a gradient is laid out like its parameter.
+                parameter.grad = own if own.is_sparse else torch.empty_like(parameter).copy_(own)
+        if self.max_grad_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters, self.max_grad_norm)
+        self.optimizer.step()
+        self._is_plain_adam, self._bound = False, []  # The parameters' counts of steps may now differ.
 
-    def step(self, grads: list[Tensor]) -> None:
-        """Takes one step, given a gradient for each of `parameters`."""
-        if not self.fused:
-            for parameter, grad in zip(self.parameters, grads, strict=True):
-                parameter.grad = grad
-            self.optimizer.step()
-            return
-        if isinstance(grads, PackedGradients) and grads is not self._packed:
-            self._packed, self._packed_step = grads, self._compiled_step(grads)
-        group = self.group
-        if grads is self._packed and self._packed_step is not None:
-            self._counts += 1
-            self._packed_step(self._counts.item(0), group["lr"], group["betas"], group["eps"])
-            return
-        torch._foreach_add_(self._steps, 1)
-        torch._fused_adam_(
-            [parameter.detach() for parameter in self.parameters], grads, self._means, self._squares, [], self._steps,
-            lr=group["lr"], beta1=group["betas"][0], beta2=group["betas"][1], eps=group["eps"],
-            weight_decay=group["weight_decay"], amsgrad=False, maximize=group["maximize"],
-        )  # fmt: skip
+    def _current_state(self) -> list[Any]:
+        """It changes when a parameter is moved or frozen, or when the optimiser's state or options are replaced."""
+        groups, states = self.optimizer.param_groups, self.optimizer.state.values()
+        tensors = [p for group in groups for p in group["params"] if p.requires_grad]
+        tensors += [value for state in states for value in state.values() if isinstance(value, Tensor)]
+        return [step_is_observed(self.optimizer), *map(groups[-1].get, ADAM_VARIANTS), *map(Tensor.data_ptr, tensors)]
 
-    def _compiled_step(self, grads: PackedGradients) -> Callable[..., None] | None:
-        """Plain Adam on packed weights, whose state it packs too. None if the step would be another one."""
-        weights, self._counts = vector_of(self.parameters), pack(self._steps).numpy()
-        # The counts differ if a layer was frozen for a while.
-        if weights is None or np.ptp(self._counts) or self.group["weight_decay"] or self.group["maximize"]:
-            return None
-        return adam(weights, grads.vector, pack(self._means), pack(self._squares))
+    def _examine(self) -> None:
+        optimizer, (group, *others) = self.optimizer, self.optimizer.param_groups
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        self._ids, self._state, self._bound = tuple(map(id, self._parameters)), self._current_state(), []
+        self._is_plain_adam = (
+            type(optimizer) in (Adam, torch.optim.Adam)
+            and not (others or any(map(group.get, ADAM_VARIANTS)) or step_is_observed(optimizer))
+            and all(map(is_dense, self._parameters))
+            # The counts differ if a layer was frozen for a while.
+            and len({float(optimizer.state.get(p, {}).get("step", 0)) for p in self._parameters}) == 1
+            and can_execute()
+        )
 
 
 def restart_optimizer(optimizer: torch.optim.Optimizer) -> None:
@@ -80,14 +125,9 @@ class PolyakUpdater:
     """Moves target networks toward their sources. Each pair is (source, target)."""
 
     def __init__(self, *pairs: tuple[nn.Module, nn.Module]) -> None:
-        self._sources: list[Tensor] = []
-        self._targets: list[Tensor] = []
-        for pair in pairs:
-            sources, targets = ([parameter.detach() for parameter in network.parameters()] for network in pair)
-            if (source := vector_of(sources)) is not None and (target := vector_of(targets)) is not None:
-                sources, targets = [source], [target]
-            self._sources += sources
-            self._targets += targets
+        self._sources: list[Tensor] = [parameter for source, _ in pairs for parameter in source.parameters()]
+        self._targets: list[Tensor] = [parameter for _, target in pairs for parameter in target.parameters()]
+        self._addresses: list[int] = []
         self._statistics = [
             (target.get_buffer(name), buffer)
             for source, target in pairs
@@ -97,6 +137,13 @@ class PolyakUpdater:
 
     def step(self, rate: float) -> None:
         """target += rate × (source - target). Batch normalisation's statistics are copied whole, as in SB3."""
-        torch._foreach_lerp_(self._targets, self._sources, rate)
+        if self._addresses != (addresses := list(map(Tensor.data_ptr, self._sources + self._targets))):
+            plain = all(map(is_dense, self._sources + self._targets)) and can_execute()
+            self._addresses, self._kernel = addresses, lerp(self._targets, self._sources) if plain else None
+        if self._kernel is None:
+            with torch.no_grad():
+                torch._foreach_lerp_(self._targets, self._sources, rate)
+        else:
+            self._kernel(rate)
         for target, source in self._statistics:
             target.copy_(source)

@@ -3,7 +3,7 @@
 import copy
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -104,20 +104,64 @@ def move(links: Links, source: Tensor, out: Tensor, *, add: bool = False, gate: 
     return [step] if add else [partial(out.numpy().fill, 0), step]
 
 
-def adam(weights: Tensor, gradients: Tensor, means: Tensor, squares: Tensor) -> Callable[..., None]:
-    """A function that takes one step of Adam on these vectors, given the step's number, rate, betas and ε."""
-    vectors, settings = (weights, gradients, means, squares), torch.zeros(4)
-    if any(vector.shape != (weights.numel(),) or not vector.is_contiguous() for vector in vectors):
-        raise ValueError("Adam needs four contiguous vectors of one length.")
-    step, values = _bound(compiled().adam, weights.shape, *(v[None] for v in (*vectors, settings))), settings.numpy()
+def quantile_huber(quantiles: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The loss of each of the (batch, critics, quantiles) against all the (batch, targets), and its slope."""
+    (batch, critics, count), (_, n_targets) = quantiles.shape, targets.shape
+    given, losses, slopes = matrices(3, critics * count, batch)
+    goals, levels = (
+        matrices(1, n_targets, batch)[0],
+        (np.arange(critics * count, dtype=np.float32) % count + 0.5) / count,
+    )
+    given.numpy()[:, :batch], goals.numpy()[:, :batch] = quantiles.reshape(batch, -1).T, targets.T
+    operands = given, torch.from_numpy(levels[:, None]), goals, losses, slopes
+    _bound(compiled().quantile_huber, (len(given), n_targets, given.shape[1]), *operands)()
+    return losses.numpy()[:, :batch], slopes.numpy()[:, :batch].T.reshape(quantiles.shape)
 
-    def take_step(number: float, rate: float, betas: tuple[float, float], eps: float) -> None:
+
+def adam(records: list[Any]) -> Callable[..., None]:
+    """A function that takes one step of Adam, given the learning rate, the betas and ε.
+
+    Each record holds a parameter, its two moments, its gradient and its count of steps. All counts must be equal.
+    """
+    settings, count = np.zeros(5, np.float32), records[0][-1].numpy()
+    step = _elementwise(compiled().adam, settings, records, 4)
+
+    def take_step(rate: float, betas: tuple[float, float], eps: float) -> None:
         # Both corrections of the moments' bias are folded into the step size and ε.
-        correction = math.sqrt(1 - betas[1] ** number)
-        values[:] = 1 - betas[0], 1 - betas[1], rate * correction / (1 - betas[0] ** number), eps * correction
+        (first, second), number = betas, count.item() + 1
+        correction = math.sqrt(1 - second**number)
+        settings[:] = 1 - first, second, 1 - second, rate * correction / (1 - first**number), eps * correction
         step()
 
     return take_step
+
+
+def lerp(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[float], None]:
+    """A function that moves each target toward its source, by the share that it is given."""
+    settings = np.zeros(1, np.float32)
+    step = _elementwise(compiled().lerp, settings, list(zip(targets, sources, strict=True)), 2)
+
+    def take_step(share: float) -> None:
+        settings[0] = share
+        step()
+
+    return take_step
+
+
+def _elementwise(kernel: Callable[[Any], None], settings: np.ndarray, records: list[Any], alike: int) -> Step:
+    """Binds a kernel that goes through records of tensors. The first `alike` of a record are equally large."""
+    numbers = [len(records), settings.ctypes.data]
+    for record in records:
+        sizes = list(map(Tensor.numel, record))
+        if sizes != sizes[:1] * alike + [1] * (len(record) - alike) or not all(map(is_dense, record)):
+            raise ValueError("This kernel needs contiguous float32 tensors of matching sizes.")
+        numbers += [sizes[0], *map(Tensor.data_ptr, record)]
+    return _call(kernel, numbers, settings, [tensor.data for record in records for tensor in record])
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is an unbroken run of float32 values in the CPU's memory."""
+    return tensor.dtype is torch.float32 and tensor.is_cpu and not tensor.is_sparse and tensor.is_contiguous()
 
 
 def _suits_threads(weights: int) -> bool:
@@ -142,6 +186,10 @@ def _bound(kernel: Callable[[Any], None], sizes: tuple[int, ...], *operands: Ten
     if any(operand.dtype != torch.float32 or not operand.is_cpu for operand in operands):
         raise ValueError("The kernels take only float32 tensors on the CPU.")
     numbers = [*sizes, *(number for operand in operands for number in (operand.data_ptr(), *operand.stride()))]
+    return _call(kernel, numbers, operands)
+
+
+def _call(kernel: Callable[[Any], None], numbers: list[int], *memory: Any) -> Step:
     arguments: Any = (ctypes.c_int64 * len(numbers))(*numbers)
-    arguments.operands = operands  # Their memory must last as long as the step.
+    arguments.memory = memory  # It must last as long as the step.
     return partial(kernel, arguments)

@@ -1,4 +1,4 @@
-"""The fast path of graph networks beside the plain losses."""
+"""Replayed losses beside autograd, on graph networks."""
 
 from unittest import mock
 
@@ -9,13 +9,14 @@ from stable_baselines3.common.logger import Logger
 from toy_graph_envs import adapted
 
 from graphher_cli import algorithms
-from graphher_cli.algorithms.fast.optimising import FusedOptimizer
 from graphher_cli.algorithms.fast.steps import Links
 
 ENVS = {
     "per node": lambda: adapted("Whispers", action="values"),
     "whole": lambda: adapted("Whispers", action="value"),
     "bare edges and a goal": lambda: adapted("Tanks", per_node=False),
+    "some empty": lambda: adapted("Queue", most=2),
+    "all empty": lambda: adapted("Queue", action="value", most=0),
 }
 
 
@@ -29,16 +30,6 @@ def filled(name, env, policy):
     return model
 
 
-def gradients_and_metrics(model, size, updates=4):
-    """What some updates on the same minibatches would give each optimiser, and what they log. No weight moves."""
-    gradients = []
-    model.replay_buffer._rng = np.random.default_rng(0)
-    torch.manual_seed(0)
-    with mock.patch.object(FusedOptimizer, "step", lambda _, grads: gradients.append([g.clone() for g in grads])):
-        model.train(updates, size)
-    return gradients, {name: value for name, value in model.logger.name_to_value.items() if "n_updates" not in name}
-
-
 @pytest.mark.parametrize(
     ("name", "env", "policy"),
     [
@@ -49,30 +40,35 @@ def gradients_and_metrics(model, size, updates=4):
         ("SAC", "bare edges and a goal", {}),
         ("SAC", "whole", {"pooling": "sum"}),
         ("TQC", "per node", {"depth": 1}),
+        ("SAC", "some empty", {}),
     ],
 )
-def test_the_fast_path_gives_the_plain_losses_gradients_and_metrics(name, env, policy):
+def test_a_replay_gives_autograds_gradients_and_metrics(name, env, policy, gradients_and_metrics):
     model = filled(name, env, policy)
-    assert model._choose_losses() is not model
-    found = gradients_and_metrics(model, 14)  # The nodes outgrow their room, and then shrink again.
-    model.fast_losses = None
-    expected = gradients_and_metrics(model, 14)
+    found = gradients_and_metrics(model, 14, 4)  # The nodes outgrow their room, and then shrink again.
+    expected = gradients_and_metrics(model, 14, 4, replayed=False)
     assert all(sum(bool(grad.any()) for grad in grads) > len(grads) / 2 for grads in expected[0])
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
-def test_the_room_that_earlier_minibatches_made_changes_no_bit():
+def test_a_minibatch_without_any_node_is_replayed_too(gradients_and_metrics):
+    model = filled("TD3", "all empty", {})
+    found, expected = (gradients_and_metrics(model, 5, replayed=replayed) for replayed in (True, False))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
+
+
+def test_the_room_that_earlier_minibatches_made_changes_no_bit(gradients_and_metrics):
     model = filled("TD3", "per node", {})
     fresh = gradients_and_metrics(model, 14)
-    model._kept_losses = None
-    with mock.patch("graphher_cli.algorithms.fast.graphs.SPARE_ROOM", 3):
+    model._replayer = None
+    with mock.patch("graphher_cli.algorithms.fast.networks.SPARE_ROOM", 3):
         torch.testing.assert_close(gradients_and_metrics(model, 14), fresh, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("policy", [{"context": True}, {"pooling": "max"}, {"layer_norm": True}])
 def test_other_graph_networks_are_left_to_autograd(policy):
     model = algorithms.TD3("GnnPolicy", ENVS["per node"](), policy_kwargs=policy)
-    assert model._choose_losses() is model
+    assert model._choose_losses() == model._losses
 
 
 @pytest.mark.parametrize("target", [-1, 32])

@@ -1,0 +1,130 @@
+"""The torch operations that a replay computes in NumPy, whose calls cost less, under their torch names and arguments.
+
+A rule returns its result and, for each of its first operands, a function from the result's gradient to that operand's.
+Any other operation or argument is replayed by torch, so this list only needs what is common in losses.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphher_cli.algorithms.fast.steps import quantile_huber
+
+Array = Any  # a float32 array or a number
+Rule = Callable[..., tuple[Any, ...]]
+
+
+def _clamp(a: Array, min: Array = -math.inf, max: Array = math.inf) -> tuple[Any, ...]:
+    y = np.minimum(np.maximum(a, min), max)
+    return y, lambda g: g * (y == a)
+
+
+def _sum(a: Array, dim: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
+    def spread(g: Array) -> Array:
+        each = np.empty_like(a)
+        each[...] = g if keepdim or dim is None else np.expand_dims(g, dim)
+        return each
+
+    return np.add.reduce(a, dim, keepdims=keepdim), spread
+
+
+def _mean(a: Array, dim: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
+    total, spread = _sum(a, dim, keepdim)
+    count = a.size // total.size if total.size else 1
+    return total / count, lambda g: spread(g / count)
+
+
+def _mse_loss(a: Array, b: Array, reduction: str = "mean", **others: Any) -> tuple[Any, ...]:
+    if reduction != "mean" or any(value is not None for value in others.values()):
+        raise TypeError("Only the plain mean has a rule.")
+    errors = a - b
+    size = errors.size
+    return (
+        np.add.reduce(errors * errors, None) / size,
+        lambda g: errors * (2 * g / size),
+        lambda g: errors * (-2 * g / size),
+    )
+
+
+def _slice(a: Array, index: Any) -> tuple[Any, ...]:
+    if any(type(part) is list for part in (index if type(index) is tuple else [index])):
+        raise TypeError("A list may name an entry twice.")
+
+    def placed(g: Array) -> Array:
+        whole = np.zeros_like(a)
+        whole[index] = g
+        return whole
+
+    return a[index], placed
+
+
+def _stack(*arrays: Array, dim: int = 0) -> tuple[Any, ...]:
+    return np.stack(arrays, dim), *(lambda g, i=i: g.take(i, dim) for i in range(len(arrays)))
+
+
+def _quantile_loss(quantiles: Array, targets: Array) -> tuple[Any, ...]:
+    losses, slopes = quantile_huber(quantiles, targets)
+    count = quantiles.size * targets.shape[1]
+    return np.add.reduce(losses, None) / count, lambda g: slopes * (g / count)
+
+
+RULES: dict[str, Rule] = {
+    "add": lambda a, b: (a + b, lambda g: g, lambda g: g),
+    "sub": lambda a, b: (a - b, lambda g: g, lambda g: -g),
+    "rsub": lambda a, b: (b - a, lambda g: -g, lambda g: g),
+    "mul": lambda a, b: (a * b, lambda g: g * b, lambda g: g * a),
+    "div": lambda a, b: (y := a / b, lambda g: g / b, lambda g: -g * y / b),
+    "addcmul": lambda a, b, c: (a + b * c, lambda g: g, lambda g: g * c, lambda g: g * b),
+    "pow": lambda a, b: (a**b, lambda g: g * b * a ** (b - (b != 0))),
+    "neg": lambda a: (-a, lambda g: -g),
+    "square": lambda a: (a * a, lambda g: 2 * g * a),
+    "abs": lambda a: (abs(a), lambda g: g * np.sign(a)),
+    "exp": lambda a: (y := np.exp(a), lambda g: g * y),
+    "log": lambda a: (np.log(a), lambda g: g / a),
+    "tanh": lambda a: (y := np.tanh(a), lambda g: g * (1 - y * y)),
+    "atanh": lambda a: (np.arctanh(a), lambda g: g / (1 - a * a)),
+    # In a tie, each operand gets half of the gradient.
+    "minimum": lambda a, b: (
+        np.minimum(a, b),
+        lambda g: g * np.heaviside(b - a, 0.5),
+        lambda g: g * np.heaviside(a - b, 0.5),
+    ),
+    "reshape": lambda a, *shape: (a.reshape(*shape), lambda g: g.reshape(a.shape)),
+    "detach": lambda a: (a,),
+    "sort": lambda a: (np.sort(a),),
+    # The networks' outputs are laid out column by column, and NumPy is quickest when its operands agree.
+    "randn_like": lambda a: (np.asarray(torch.randn(a.shape).numpy(), order="F"),),
+    "clamp": _clamp,
+    "sum": _sum,
+    "mean": _mean,
+    "mse_loss": _mse_loss,
+    "getitem": _slice,
+    "stack": _stack,
+    "quantile_loss": _quantile_loss,
+}
+
+
+def by_torch(function: Callable[..., torch.Tensor], differentiated: list[bool]) -> Rule:
+    """The rule for any function of tensors, with derivatives in the operands that are to be `differentiated`."""
+
+    def rule(*values: Array) -> tuple[Any, ...]:
+        with torch.enable_grad():
+            leaves = [
+                torch.from_numpy(np.array(value, order="C")).requires_grad_(wanted)
+                for value, wanted in zip(values, differentiated, strict=True)
+            ]
+            result = function(*(leaf.clone() if leaf.requires_grad else leaf for leaf in leaves))
+
+        @torch.enable_grad()
+        def derivative(leaf: torch.Tensor, g: Array) -> Array:
+            # Passing `g` as grad_outputs would import SymPy, which takes longer than a short run's updates.
+            weighted = (result * torch.from_numpy(np.array(g))).sum()
+            return torch.autograd.grad(weighted, leaf, retain_graph=True, materialize_grads=True)[0].numpy()
+
+        return result.detach().numpy(), *(partial(derivative, leaf) for leaf in leaves)
+
+    return rule
