@@ -234,9 +234,10 @@ def test_a_mode_that_counts_arithmetic_sees_the_networks():
 
 
 FORBIDDING_EXECUTION = """
-import ctypes, sys
+import ctypes, gymnasium, sys
 from graphher_cli.algorithms import TD3
-model = TD3("MlpPolicy", "Pendulum-v1", learning_starts=5, batch_size=4, policy_kwargs={"net_arch": [4]})
+env = gymnasium.make("Pendulum-v1", max_episode_steps=4)
+model = TD3("MlpPolicy", env, learning_starts=5, batch_size=4, policy_kwargs={"net_arch": [4]})
 if ctypes.CDLL(None).prctl(65, *map(ctypes.c_ulong, (1, 0, 0, 0))):  # PR_SET_MDWE, as with MemoryDenyWriteExecute
     sys.exit(77)
 before = model.critic.qf0[0].weight.clone()

@@ -92,9 +92,7 @@ def test_nan_weights_fail_the_run_and_are_never_saved(buffer, algo, capsys):
 def test_an_infinite_loss_fails_the_run_even_if_the_weights_stay_finite(buffer, algo):
     # The squared error overflows float32, and its gradient does not.
     assert train("run", tiny("Point", buffer, algo, "+pipeline.learner.reward_scale.scale=1e25")) == 1
-    # The fast path's Adam turns the overflow into NaN weights, which are reported first.
-    cause = "_loss has become inf" if algo == "a2c" else "the weights have become NaN"
-    assert info("run")["status"] == "failed" and cause in info("run")["error"]
+    assert info("run")["status"] == "failed" and "_loss has become inf" in info("run")["error"]
     assert "or the rewards" in info("run")["error"]
     assert not Path("run/models/best.npz").exists()
 

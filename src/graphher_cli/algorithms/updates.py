@@ -15,6 +15,7 @@ from graphher_cli.algorithms.fast.optimising import FusedOptimizer
 from graphher_cli.algorithms.fast.replay import Replayer
 from graphher_cli.algorithms.minibatch import Loss, Minibatch, Update
 from graphher_cli.algorithms.sampling import Minibatches
+from graphher_cli.spaces.graphs import NodeRows
 
 LOGGED_UPDATES = 2  # the last of each series; two, so that one of them trains an actor that is delayed by one
 
@@ -32,7 +33,7 @@ class Updates(Minibatches):
     actor_learning_rate: float | None = None
 
     def _setup_updates(self) -> None:
-        self.actions_per_node = self.policy.per_node
+        self.actions_per_node = isinstance(self.action_space, NodeRows)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_replayer"]

@@ -90,7 +90,7 @@ class Replayer:
         self._programs: dict[Any, Program | None] = {}
         self.kept: dict[Any, Any] = {}  # what a model wants to use again for as long as its networks are unchanged
         self._rooms: list[Room] = []
-        self._shared = Workspace(math.prod(row_shape(model.action_space)), model.policy.per_node)
+        self._shared = Workspace(math.prod(row_shape(model.action_space)), model.actions_per_node)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a model gets None in this object's place, since the passes point into the original's memory."""
