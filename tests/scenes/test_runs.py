@@ -252,7 +252,7 @@ gymnasium.register("Seventeen-v0", Seventeen)
     ("overrides", "reason"),
     [
         ("env.id=Seventeen-v0", "size 34 is not the positions of 1 to 16 objects"),
-        ("env.id=FrankaKitchen-v1", "positions in two or three dimensions"),
+        ("env.id=FrankaKitchen-v1", "size 17 is not"),
         ("env=hand_reach", "in 30 steps: the goal's values are not the positions of objects"),
         ("env=bit_flip", "continuous actions"),
         ("env=pendulum", "achieved_goal"),

@@ -100,6 +100,22 @@ def test_a_mirror_without_goals_stands_only_if_it_is_right(negated, broken):
     assert dropped(trained("run", ("env=pendulum", "algo=td3", "scene=null", mirror, *QUICK))) == broken
 
 
+@pytest.mark.parametrize(("negated", "broken"), [("[0]", set()), ("[]", {"mirror"})])
+def test_a_mirror_of_a_graphs_nodes_stands_only_if_it_mirrors_their_actions(negated, broken, monkeypatch):
+    monkeypatch.setattr(symmetry, "FIRST_TEST", 500)
+    columns = f"graph.nodes:[0],achieved_goal:[0],desired_goal:[0],action:{negated}"
+    small = "policy.width=8 policy.depth=1 algo.learning_starts=600 total_steps=550 env.max_episode_steps=10"
+    run = ("env=spring_network", "buffer=her", "scene=null", "eval.episodes=0", *small.split())
+    assert dropped(trained("run", run, f"pipeline.learner.mirror={{negate:{{{columns}}}}}")) == broken
+
+
+@pytest.mark.slow
+def test_the_symmetries_of_a_focus_on_several_objects_are_tested(monkeypatch):
+    monkeypatch.setattr(symmetry, "FIRST_TEST", 300)
+    short = "curriculum=[] env.per_env_kwargs=[] n_envs=1 env.max_episode_steps=20 total_steps=320"
+    assert "mirror_y" not in dropped(trained("run", ("env=fetch_rearrange", *QUICK, *short.split(), "env.kwargs.n_objects=2")))
+
+
 def moved(observation, offset):
     return {key: value + offset for key, value in observation.items()}
 

@@ -250,7 +250,7 @@ def _find_objects(config: Config, env: gymnasium.Env, taken: list[Trials]) -> Co
     if has_graph(space) or not may_hold_objects(goal.shape):
         size = "×".join(map(str, row_shape(goal))) + " a node" * isinstance(goal, NodeRows)
         raise NoScene(
-            f"a goal of size {size} is not the positions of 1 to {MAX_OBJECTS} objects. For more, declare scene.objects"
+            f"a goal of size {size} is not the positions of 1 to {MAX_OBJECTS} objects. Declare more in scene.objects"
         )
     taken.append(trials := Trials(adapted, keys))
     trials.run_at_random(LOOKING_STEPS, LOOKING_TRIAL)

@@ -60,7 +60,7 @@ class Examples(NamedTuple):
     seen: Tensor  # the networks' inputs and their action
     withheld: list[Tensor]
     places: Tensor  # the env's own action, and the networks' inputs if those hold the positions
-    turned_action: Tensor
+    turned_places: Tensor  # the same, with the action in the networks' frame
     targets: Tensor
     angle: Tensor | None  # by which `targets` are turned, if they are vectors in the networks' frame
 
@@ -90,7 +90,7 @@ class SymmetryTest:
 
     def failures(self, margin: float, rng: np.random.Generator) -> Iterator[tuple[Piece, str]]:
         """The symmetries that lose over a share `margin` of some variance, each with `MOTION` or `OUTCOMES`."""
-        if self._store.n_episodes < FEWEST_EPISODES:
+        if not len(self._store):
             return
         draw = self._store.draw(min(DRAWS, 5 * len(self._store)), rng)
         draw = draw.where(rng.permutation(np.unique(draw.rows, return_index=True)[1]))
@@ -100,10 +100,12 @@ class SymmetryTest:
         order = np.arange(len(outcomes))
         rare = np.union1d(order[:USUAL_STEPS], np.argsort(-oddity, kind="stable")[:UNUSUAL_STEPS])
         for kind, chosen in ((OUTCOMES, rare), (MOTION, order[:MOTION_STEPS])):
+            episodes = torch.from_numpy(np.unique(draw.first[chosen], return_inverse=True)[1])
+            if episodes.max() + 1 < FEWEST_EPISODES:
+                return
             versions = [self._steps(draw.rows[chosen], piece) for piece in (None, *self._transforms)]
             given = torch.from_numpy(outcomes[chosen]) if kind == OUTCOMES else None
             examples = [self._examples(steps, given) for steps in versions]
-            episodes = torch.from_numpy(np.unique(draw.first[chosen], return_inverse=True)[1])
             self.withheld_values = examples[0].withheld
             yield from ((piece, kind) for piece in self._failing(examples, episodes, kind, margin))
 
@@ -114,7 +116,7 @@ class SymmetryTest:
             targets = targets.clamp(*targets.quantile(torch.tensor([0.01, 0.99]), dim=0))
         parts = zip(examples, targets.split(len(episodes)), strict=True)
         variance = torch.cat([one.in_world(part) for one, part in parts]).var(0)
-        if not variance.any() or episodes.max() < FEWEST_EPISODES - 1:
+        if not variance.any():
             return
         seen = torch.cat([one.seen for one in examples])
         turned = linear_residuals(seen, targets).split(len(episodes))
@@ -127,8 +129,11 @@ class SymmetryTest:
             return residuals[0] - held_out_predictions(inputs, residuals[version], queries, episodes, rules)
 
         def errors_in_frame() -> Tensor:
-            predicted = held_out_predictions(real.turned_action, turned[0], real.turned_action, episodes, RULES)
+            predicted = held_out_predictions(real.turned_places, turned[0], real.turned_places, episodes, RULES)
             return residuals[0] - real.in_world(predicted)
+
+        def is_worse(these: Tensor, others: Tensor) -> Tensor:
+            return (sure_gain(these, others, episodes) > margin * variance) & (variance > 0)
 
         # For each symmetry: the errors under it, and how many groups of withheld values the model without it gets.
         comparisons: list[tuple[Piece, Callable[[], Tensor], int]] = [
@@ -141,11 +146,8 @@ class SymmetryTest:
             comparisons.append((transform, functools.partial(errors, version, count), count))
         for piece, errors_under_it, revealed in comparisons:
             # Mostly the second model finds nothing to predict, and no fit under the symmetry is needed.
-            found = (sure_gain(residuals[0], errors(0, revealed), episodes) > margin * variance) & (variance > 0)
-            if (
-                found.any()
-                and (sure_gain(errors_under_it(), errors(0, revealed), episodes) > margin * variance)[found].any()
-            ):
+            found = is_worse(residuals[0], errors(0, revealed))
+            if found.any() and is_worse(errors_under_it(), errors(0, revealed))[found].any():
                 yield piece
 
     def _outcomes(self, rows: np.ndarray) -> np.ndarray:
@@ -180,15 +182,15 @@ class SymmetryTest:
             for values in (steps.action, self._pipeline.action_to_network(steps.action, call))
         )
         # Without withheld positions, the place is among the networks' own inputs, as is what a mirror has left out.
-        places = [action] if any(not piece.angles for piece in self._withheld) else [action, *seen]
+        places = [] if any(not piece.angles for piece in self._withheld) else list(seen)
         if outcomes is not None and self._has_goals:
             seen.append(self._nearness(state))
         targets, angle = self._motion(steps, call) if outcomes is None else (outcomes, None)
         return Examples(
             torch.cat([*seen, turned_action], dim=1).cpu(),
             [piece.hidden(call).cpu() for piece in self._withheld],
-            torch.cat(places, dim=1).cpu(),
-            turned_action.cpu(),
+            torch.cat([action, *places], dim=1).cpu(),
+            torch.cat([turned_action, *places], dim=1).cpu(),
             targets,
             angle,
         )
@@ -214,14 +216,10 @@ class SymmetryTest:
         else:
             for piece in takewhile(lambda piece: piece is not frame, self._pipeline.leaves()):
                 before, after = piece.forward(before, Call()), piece.forward(after, Call())
-            pairs = [
-                (after[key] - before[key])[:, pair]
-                for key in frame.vectors
-                if key != ACTION
-                for pair in frame.vectors[key]
-            ]
+            vectors = [(key, pair) for key, pairs in frame.vectors.items() if key != ACTION for pair in pairs]
+            changes = [(after[key] - before[key])[:, pair] for key, pair in vectors]
             angle = frame.angle(call).cpu()
-            change = _turned(torch.cat(pairs, dim=1).cpu(), -angle)
+            change = _turned(torch.cat(changes, dim=1).cpu(), -angle)
         return change, angle
 
 
