@@ -65,6 +65,7 @@ class Dataset:
     n_episodes: int
     n_steps: int
     read: Callable[[Sequence[int]], Iterator[RawEpisode]]  # the episodes with these numbers
+    with_seed: Callable[[RawEpisode], RawEpisode]  # It adds what `reset` was given, which only replays need.
     jpeg: bool = False  # whether its pictures were stored as JPEG
     env_episodes: Sequence[RawEpisode] = ()  # what the env itself gave when it was compared with the dataset
 
@@ -136,16 +137,21 @@ def open_dataset(source: str) -> Dataset:
     def read(numbers: Sequence[int]) -> Iterator[RawEpisode]:
         for first in range(0, len(numbers), EPISODES_PER_READ):
             part = numbers[first : first + EPISODES_PER_READ]
-            stored = _stored_episodes(storage, part)
+            stored = iter(storage.get_episodes(part))
             for number in part:
                 with naming(source), _reading(f"episode {number}"):
-                    arrays, reset = next(stored)
+                    arrays = next(stored)
                 with naming(source, number):
                     episode = _checked_episode(arrays, observed, acted)
-                yield episode._replace(seed=reset.get("seed"), options=reset.get("options"), number=number)
+                yield episode._replace(number=number)
+
+    def with_seed(episode: RawEpisode) -> RawEpisode:
+        with _reading(f"episode {episode.number}"):
+            (reset,) = storage.get_episode_metadata([episode.number])
+        return episode._replace(seed=reset.get("seed"), options=reset.get("options"))
 
     jpeg = storage.jpeg_encoding and any(storages.is_image_space(leaf) for _, leaf in leaf_spaces(observed))
-    return Dataset(source, observed, acted, n_episodes, n_steps, read, jpeg)
+    return Dataset(source, observed, acted, n_episodes, n_steps, read, with_seed, jpeg)
 
 
 def _data_folder(source: str) -> Path:
@@ -157,10 +163,6 @@ def _data_folder(source: str) -> Path:
         f"demos.source '{source}' is neither a folder with a data/metadata.json nor a dataset in '{store}'. "
         "Correct the path. Nothing is downloaded: to fetch a public dataset, run `minari download ID` first."
     )
-
-
-def _stored_episodes(storage: Any, numbers: Sequence[int]) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    yield from zip(storage.get_episodes(numbers), storage.get_episode_metadata(numbers), strict=True)
 
 
 @contextlib.contextmanager

@@ -59,7 +59,7 @@ def fit_dataset(source: str, env: gymnasium.Env, interface: EnvInterface, clip_a
     replays, refusals = agreement.Replays(env, interface), []
     for dataset in readings:
         try:
-            sample = list(dataset.read(numbers))
+            sample = list(dataset.map(dataset.with_seed).read(numbers))
             # No action reaches the env before it is known to be one that the policy could take.
             list(read_episodes(dataset.of(sample), interface))
             with naming(source):
@@ -74,7 +74,10 @@ def _readings(stored: Dataset, env: gymnasium.Env, interface: EnvInterface, clip
     """The dataset as it would be if it was recorded in each layer of `env` that has its spaces, outermost first."""
     if isinstance(env, ObservedMask) and _lacks_masks(stored):
         add_masks = partial(_with_masks, env, interface, {})
-        return [dataset.map(add_masks) for dataset in _readings(stored, env.env, interface, clip_actions)]
+        return [
+            dataset.map(stored.with_seed).map(add_masks)
+            for dataset in _readings(stored, env.env, interface, clip_actions)
+        ]
     misfits, readings = [], []
     # Actions that are to be clipped may also be declared with wider bounds.
     for same_bounds in (True, False) if clip_actions else (True,):
@@ -153,7 +156,7 @@ def through_wrappers(
         # Only the wrappers above the layer are copied, so that their state in the run stays as it is.
         below = {id(one): one for one in (*_layers(layer), layer.unwrapped)}
         wrapped = copy.deepcopy(env, below | {id(layer): playback})
-        passed = play(wrapped, lambda _: next(actions, STOP), outer, episode.seed, episode.options)
+        passed = play(wrapped, lambda _: next(actions, STOP), outer, seed=None)
     except Exception as error:
         raise Misfit(
             f"it was recorded without the run's wrappers, and cannot pass through them ({brief(error)}). "
