@@ -42,6 +42,8 @@ def _pipelines(derived: Config, own: Config) -> Config:
         inputs["relative_goal"] = None
     elif inputs["relative_goal"] is None:
         raise UsageError("A scene needs pipeline.input.relative_goal. Keep that piece, or set scene=null.")
+    if not inputs.get("frame"):  # The heading comes from that piece.
+        inputs.pop("withheld_heading", None)
     if inputs.get("normalise") is None:
         inputs = {
             name: {**entry, "before": None} if entry and entry.get("before") == "normalise" else entry
