@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
         ("job_shop", "job_shop_lib", "PPO, policy=gnn"),
         ("minigrid", "minigrid", "PPO, policy=cnn"),
         ("ogbench_pointmaze", "ogbench", "DDPG, policy=mlp"),
-        ("pixel_reach", "gymnasium_robotics", "DDPG, policy=cnn"),
+        pytest.param("pixel_reach", "gymnasium_robotics", "DDPG, policy=cnn", marks=pytest.mark.gl),
     ],
 )
 def test_an_example_is_ready_to_train(name, module, summary, capsys):
