@@ -113,7 +113,9 @@ def test_a_mirror_of_a_graphs_nodes_stands_only_if_it_mirrors_their_actions(nega
 def test_the_symmetries_of_a_focus_on_several_objects_are_tested(monkeypatch):
     monkeypatch.setattr(symmetry, "FIRST_TEST", 300)
     short = "curriculum=[] env.per_env_kwargs=[] n_envs=1 env.max_episode_steps=20 total_steps=320"
-    assert "mirror_y" not in dropped(trained("run", ("env=fetch_rearrange", *QUICK, *short.split(), "env.kwargs.n_objects=2")))
+    assert "mirror_y" not in dropped(
+        trained("run", ("env=fetch_rearrange", *QUICK, *short.split(), "env.kwargs.n_objects=2"))
+    )
 
 
 def moved(observation, offset):
