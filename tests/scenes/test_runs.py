@@ -146,6 +146,11 @@ def test_replay_has_the_same_scene_less_hindsight():
     assert "relay" not in replay.buffer.options()
 
 
+def test_a_scene_works_without_its_frame():
+    off = ("pipeline.input.frame=null", "pipeline.input.gripper_yaw=null", "pipeline.input.select.drop=[]")
+    assert "withheld_heading" not in graphher_cli.load(trained("run", PUSHER, *SHORT, *off)).policy.pipeline.names
+
+
 def test_the_users_keys_win_over_what_follows_from_the_scene():
     changes = ("buffer.relay.share=0.1", "pipeline.learner.mirror_x=null", "pipeline.input.near_goal.scale=7")
     chosen = settings(*PUSHER, *changes, "algo.action_penalty=0", "buffer.priority_cap=null")

@@ -240,4 +240,7 @@ def describe(scene: Scene, config: Mapping[str, Any]) -> dict[str, str]:
         "priority where the object moved": config["buffer"].get("priority_share"),
         "an entity graph": "entity_graph" in pieces,
     }
-    return lines | {"  so it uses": ", ".join(use for use, used in uses.items() if used) or "none of this"}
+    lines["  so it uses"] = ", ".join(use for use, used in uses.items() if used) or "none of this"
+    if pieces & {"mirror_x", "mirror_y", "withheld_place", "withheld_heading"}:
+        lines["  symmetries"] = "are tested on training's own steps, and dropped if they fail"
+    return lines
