@@ -4,11 +4,11 @@ import pytest
 from gymnasium import spaces
 from toy_graph_envs import Whispers, adapted
 
-from graphher_cli.envs.adapter import AdaptedEnv, padding_limits
+from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.errors import GraphTooLarge, UsageError
 from graphher_cli.pipelines import Call
-from graphher_cli.spaces.keys import NODES
+from graphher_cli.spaces.keys import LINKS, NODES
 
 BOX = spaces.Box(-1, 1, (2,))
 GRAPH = spaces.Graph(BOX, None)
@@ -18,6 +18,11 @@ def test_pyg_data_and_graph_instances_give_the_same_padded_observations():
     ours, theirs = (adapted("Whispers", pyg=pyg) for pyg in (False, True))
     first, second = ours.reset(seed=1)[0], theirs.reset(seed=1)[0]
     assert first in ours.observation_space and all(np.array_equal(first[key], second[key]) for key in first)
+
+
+def padding_limits(env, **given):
+    space = AdaptedEnv(env, **given).observation_space
+    return space[NODES].shape[0], space[LINKS].shape[0]
 
 
 def test_limits_come_from_the_user_then_the_env_then_a_generous_probe():

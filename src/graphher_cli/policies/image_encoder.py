@@ -12,12 +12,12 @@ from graphher_cli.spaces.keys import OBSERVATION
 
 SMALL_SIDE = 8  # Layers halve a picture until no side is longer than this.
 PATCH, PATCHED_SIDE = 4, 32  # From this side on, the first layer reads whole patches, which saves most arithmetic.
-MIN_VARIANCE = 1e-8
+MIN_VARIANCE, MIN_SAMPLE = 1e-8, 4
 MAX_CHANNELS, MAX_FEATURES = 1_024, 4_096
 
 
 class ChannelScaler(nn.Module):
-    """Standardises each channel by the mean and the variance of all the batches that have been trained on.
+    """Standardises each channel by the mean and the variance of the pictures that have been trained on.
 
     Unlike a BatchNorm, it treats a picture alike in acting and in learning. Its buffers are named as a BatchNorm's,
     since that is how DQN finds what to copy to its target network.
@@ -37,11 +37,15 @@ class ChannelScaler(nn.Module):
         """Standardises (batch, channels, height, width) pictures, and first takes them in if a loss will follow."""
         if self.training and torch.is_grad_enabled():
             self._observe(pictures.detach())
-        return nn.functional.batch_norm(pictures, self.running_mean, self.running_var, eps=MIN_VARIANCE)
+        # Spread over one picture, the statistics have its layout in memory, which makes the arithmetic much faster.
+        blank, scale = torch.zeros_like(pictures[0]), (self.running_var + MIN_VARIANCE).rsqrt()
+        return (pictures - (blank + self.running_mean[:, None, None])).mul_(blank + scale[:, None, None])
 
     def _observe(self, pictures: torch.Tensor) -> None:
-        variance, mean = torch.var_mean(pictures, (0, 2, 3), correction=0)
         self.batches += 1
+        # Each batch counts for less than the one before, so ever fewer of its pictures need to be read.
+        sample = pictures[: max(len(pictures) // int(self.batches), MIN_SAMPLE)]
+        variance, mean = torch.var_mean(sample, (0, 2, 3), correction=0)
         share = 1 / self.batches
         self.running_var.lerp_(variance + (1 - share) * (mean - self.running_mean).square(), share)
         self.running_mean.lerp_(mean, share)
