@@ -94,7 +94,7 @@ class Evaluator:
             self._model.env.restart_first_env()
 
     def _random_steps(self) -> Iterator[Any]:
-        envs = trial_envs(self._task.env, self._task.interface, self._task.rule)
+        envs: Any = trial_envs(self._task.env, self._task.interface, self._task.rule)
         envs.action_space.seed(0)
         for step in range(SHARING_TEST_STEPS // 2):
             random.seed(step)  # Some envs draw from the global generators.

@@ -149,9 +149,8 @@ class Trainer:
         self.stopped_early = self.callbacks.stop_requested or (bool(scores) and self.evaluator.reached_target())
         if scores or new_stage or self._has_passed(self.settings.log.every, self.log.step):
             require_finite(self.model)
-            self.log.write_row(
-                self.step, self.train_seconds, self.curriculum.logged() | self.symmetries.logged() | scores
-            )
+            more = self.curriculum.logged() | self.symmetries.logged() | scores
+            self.log.write_row(self.step, self.train_seconds, more)
             self.folder.write_info(self._update_info())
 
     @property
@@ -173,9 +172,8 @@ class Trainer:
 
     def _live_state(self) -> dict[str, Any]:
         """The part of a checkpoint that changes within a rollout."""
-        state = {"model": get_model_state(self.model), "envs": self.envs.get_state()}
-        state["symmetries"] = self.symmetries.get_state()
-        return state | {"curriculum": self.curriculum.get_state(), "callbacks": self.callbacks.get_state()}
+        parts = ("envs", "curriculum", "symmetries", "callbacks")
+        return {"model": get_model_state(self.model)} | {name: getattr(self, name).get_state() for name in parts}
 
     def _save_rollout_start(self) -> None:
         """Drops the rollout that is under way, which a resumed run will repeat, and saves the state before it."""
