@@ -67,6 +67,12 @@ def test_several_training_envs_on_one_robot_are_refused(capsys):
     assert "share one robot" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("each", "steps"), [("[{},{size:2}]", [50, 90, 120]), ("[]", [40, 80, 120])])
+def test_of_several_unseeded_envs_only_one_that_alone_is_like_the_evaluations_is_waited_for(each, steps):
+    overrides = tiny("Point", "replay", "td3", "env.kwargs.noisy=true", f"env.per_env_kwargs={each}")
+    assert evaluated_steps(trained("run", overrides)) == steps
+
+
 def test_separate_envs_are_evaluated_on_time():
     assert evaluated_steps(trained("run", tiny("Point", "replay", "td3", "n_envs=1"))) == [40, 80, 120]
 

@@ -17,6 +17,7 @@ from graphher_cli.agent.agent import Agent, saved_model
 from graphher_cli.agent.workers import EnvWorker, started_workers
 from graphher_cli.config.constructors import policy_recipe
 from graphher_cli.config.environment import build_env
+from graphher_cli.config.settings import Settings
 from graphher_cli.envs.adapter import random_action
 from graphher_cli.envs.outcomes import Outcome
 from graphher_cli.envs.vector.tracker import EpisodeTracker
@@ -83,12 +84,12 @@ class Evaluator:
             again = self._random_steps()
             repeats = all(map(data_equivalence, expected, itertools.islice(again, len(expected))))
         if not repeats:  # It ignores its seed, as a real robot does.
-            self._waits = True
+            self._waits = _may_share_first_env(settings)
             return
         reset_training_envs()
         with rng_kept():
             self._waits = not data_equivalence(expected_last, next(again))
-        if self._waits and settings.n_envs > 1:
+        if self._waits and not _may_share_first_env(settings):
             raise UsageError("The envs move each other, so they share one robot or simulator. Set n_envs=1.")
         if self._waits:  # That last step has moved the training env too.
             self._model.env.restart_first_env()
@@ -220,6 +221,13 @@ class Evaluator:
     def close(self) -> None:
         """Closes the workers, and the envs of the variants."""
         self._opened.close()
+
+
+def _may_share_first_env(settings: Settings) -> bool:
+    """Whether the first training env is the only one, or the only one that is built as the evaluation env is."""
+    own, each = settings.env.kwargs, itertools.cycle(settings.env.per_env_kwargs or [{}])
+    first, *others = (own | more == own for more in itertools.islice(each, settings.n_envs))
+    return not others or (first and not any(others))
 
 
 def _is_best(result: Result, best: Result | None) -> bool:
