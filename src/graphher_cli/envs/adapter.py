@@ -53,7 +53,7 @@ def _starts(env: gymnasium.Env, count: int) -> list[Any]:
     return starts
 
 
-def random_action(actions: Any, observations: spaces.Dict, observation: Mapping[str, np.ndarray]) -> Any:
+def random_action(actions: Any, observations: spaces.Space, observation: Mapping[str, np.ndarray]) -> Any:
     """A sample of `actions` for one adapted observation. It obeys the mask, and chooses a node only if that is real."""
     if isinstance(actions, NodeChoice) and MASK not in observation:
         allowed = np.arange(actions.n) < observation[COUNTS][0]

@@ -108,7 +108,7 @@ class OnnxPolicy(torch.nn.Module):
                 value = None if value is None else value[step]  # It is None in a graph with no edges.
             if entry.key == MASK and entry.axis in (N_NODES, MASK_SIZE):
                 value = np.ravel(value) != 0
-            array = np.asarray([] if value is None else value, entry.dtype)
+            array: np.ndarray = np.asarray([] if value is None else value, entry.dtype)
             rows = [] if entry.axis is None else [1 if entry.axis == BATCH else len(array)]
             arrays[entry.name] = array.reshape([*rows, *(entry.space.shape or ())])
         return arrays

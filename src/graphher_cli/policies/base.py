@@ -107,7 +107,7 @@ class PipelinePolicy(BasePolicy):
             )
         self.input_space = input_pipeline.output_space(self._leaves)
         require_mask_kept(observation_space, self.input_space, "input")
-        self.reader: Any = READERS[network](self.input_space)
+        self.reader = READERS[network](self.input_space)
         self.graphs = self._graph_builder(action_space, kwargs) if network == "gnn" else None
         if kwargs.get("optimizer_class", Adam) in (Adam, torch.optim.Adam):
             kwargs["optimizer_class"] = Adam

@@ -59,7 +59,8 @@ class ContinuousPolicy(PipelinePolicy):
         self.layer_norm = layer_norm
         if network == "gnn":
             kwargs["layer_norm"] = layer_norm
-        super().__init__(*args, network=network, net_arch=net_arch, n_critics=n_critics, **kwargs)
+        kwargs |= {"network": network, "net_arch": net_arch, "n_critics": n_critics}
+        super().__init__(*args, **kwargs)
 
     def _build(self, lr_schedule: Schedule) -> None:
         if self.reads_images:

@@ -51,7 +51,8 @@ class ActorCriticPolicy(PipelinePolicy, policies.ActorCriticPolicy):
         **kwargs: Any,
     ) -> None:
         ortho_init = network != "gnn" if ortho_init is None else ortho_init
-        super().__init__(*args, network=network, net_arch=net_arch, ortho_init=ortho_init, **kwargs)
+        kwargs |= {"network": network, "net_arch": net_arch, "ortho_init": ortho_init}
+        super().__init__(*args, **kwargs)
 
     def _build(self, lr_schedule: Schedule) -> None:
         if not self.graphs:

@@ -174,4 +174,4 @@ class GraphReader:
         return list(map(GraphInput, *leaves, structures, *masks))
 
 
-READERS = {"mlp": VectorReader, "cnn": ImageReader, "gnn": GraphReader}
+READERS: dict[str, Any] = {"mlp": VectorReader, "cnn": ImageReader, "gnn": GraphReader}

@@ -98,7 +98,7 @@ def _add_reader(state: Stored) -> None:
     from graphher_cli.policies.readers import READERS
 
     network = state["network"] = "gnn" if "architecture" in state else "cnn" if "extractor_space" in state else "mlp"
-    reader: Any = READERS[network](state["input_space"])
+    reader = READERS[network](state["input_space"])
     graphs = GraphBuilder(reader, state.pop("architecture"), state["action_space"]) if network == "gnn" else None
     state |= {"reader": reader, "graphs": graphs}
     if graphs and "action_dist" in state and not state["continuous"]:
