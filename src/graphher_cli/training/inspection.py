@@ -19,7 +19,7 @@ from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import detect_mask, refuse_late_mask
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule
 from graphher_cli.envs.seeding import require_stateless_wrappers
-from graphher_cli.errors import UsageError, brief
+from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import build_pipeline
 from graphher_cli.spaces.codec import ObservationCodec, contains_graph, walk
 from graphher_cli.spaces.graphs import has_graph
@@ -27,6 +27,7 @@ from graphher_cli.spaces.images import is_picture
 from graphher_cli.spaces.keys import GOAL_KEYS
 from graphher_cli.spaces.records import RecordSpace
 from graphher_cli.training.probe import Probe, env_errors_explained, probe_env, repeats
+from graphher_cli.training.refusals import refusing
 from graphher_cli.training.scene_search import (
     ScenePlan,
     SceneSearch,
@@ -88,14 +89,27 @@ def read_spaces(draft: Draft, open_env: OpenEnv) -> Plan:
 
 
 def _behind_pipelines(facts: SpaceFacts, env: gymnasium.Env, config: dict[str, Any]) -> SpaceFacts:
+    """`facts`, with whether a graph and whether a picture reaches the policy through the env and input pipelines."""
     if facts.graph:
         return facts
-    try:
-        graph, images = _policy_inputs(env, PipelineSettings.checked(config["pipeline"], "pipeline."))
-    except UsageError:  # Building will name the cause. Until then, a graph policy is trusted to get its graph.
-        policy = POLICIES.get(config["policy"]["name"])
-        return facts._replace(has_layout=facts.has_layout or bool(policy and policy.reads_graphs))
-    return facts._replace(graph=graph, images=images)
+    pipelines, space = (
+        PipelineSettings.checked(config["pipeline"], "pipeline."),
+        ObservationCodec(env.observation_space).space,
+    )
+    for place, spec in (("env", pipelines.env), ("input", pipelines.input)):
+        try:
+            with refusing(lambda cause: f"The config's pipelines cannot be built on this env ({cause})."):
+                pipeline = build_pipeline(spec, place)
+                pipeline.prepare_for_cnn()
+                pipeline.bind(env)
+                space = pipeline.output_space(space)
+        except UsageError:
+            if place == "env" and not {"focus", "scene_columns"} & set(spec or ()):
+                raise
+            # It may need the pieces of a buffer or a scene. If not, building will name the cause.
+            policy = POLICIES.get(config["policy"]["name"])
+            return facts._replace(has_layout=facts.has_layout or bool(policy and policy.reads_graphs))
+    return facts._replace(graph=has_graph(space), images=any(map(is_picture, space.values())))
 
 
 def settle(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Settings, SceneSearch]:
@@ -150,24 +164,6 @@ def _space_facts(env: gymnasium.Env, *, has_layout: bool) -> SpaceFacts:
         has_layout,
         any(is_picture(leaf) for _, leaf in walk(space)),
     )
-
-
-def _policy_inputs(env: gymnasium.Env, pipelines: PipelineSettings) -> tuple[bool, bool]:
-    """Whether a graph, and whether an image, reaches the policy from a flat env through the env and input pipelines."""
-    space = ObservationCodec(env.observation_space).space
-    for place, spec in (("env", pipelines.env), ("input", pipelines.input)):
-        try:
-            pipeline = build_pipeline(spec, place)
-            pipeline.prepare_for_cnn()
-            pipeline.bind(env)
-            space = pipeline.output_space(space)
-        except UsageError:
-            raise
-        except Exception as error:  # A user's piece can raise anything.
-            raise UsageError(
-                f"pipeline.{place} cannot be built on this env ({brief(error)}). Set GRAPHHER_TRACEBACK=1 to see where."
-            ) from error
-    return has_graph(space), any(map(is_picture, space.values()))
 
 
 def _action_kind(space: gymnasium.Space) -> ActionKind:
