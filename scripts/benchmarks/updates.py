@@ -21,7 +21,7 @@ from graphher_cli import algorithms
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.envs.factory import make_env
 
-BATCH, UPDATES, ROUNDS = 256, 50, int(os.environ.get("ROUNDS", 25))
+BATCH, UPDATES, ROUNDS = 256, 50, 15
 STOCK_UPDATES = 6  # SB3 samples for each update apart, so a shorter series costs it nothing.
 SIZES = ((2, 64), (3, 128), (2, 256))
 

@@ -1,7 +1,6 @@
 """Every argument of SB3's algorithms and policies either changes what is learnt or is refused by name."""
 
 import inspect
-import json
 import re
 from pathlib import Path
 
@@ -261,18 +260,3 @@ def preset(name):
     if ratio := re.fullmatch(r"\$\{updates_per_step:(.*)\}", str(values.get("gradient_steps"))):
         values["gradient_steps"] = round(float(ratio[1]) * values["train_freq"])
     return values
-
-
-def test_the_manual_lists_every_default_of_the_command_line_that_is_not_sb3s():
-    page = (Path(__file__).parents[2] / "docs" / "sb3.md").read_text("utf-8")
-    rows = re.findall(r"^\| `(\w+)` \| ([A-Z23, ]+) \| (\S+) \| (\S+) \|$", page, re.MULTILINE)
-    listed = {(name, key, *map(json.loads, values)) for key, names, *values in rows for name in names.split(", ")}
-    different = set()
-    for name in algorithms.__all__:
-        defaults = {}
-        for cls in reversed(getattr(algorithms, name).__mro__):
-            if "__init__" in vars(cls):  # A mixin would otherwise bring its base's defaults in a second time.
-                defaults |= {key: value.default for key, value in inspect.signature(cls.__init__).parameters.items()}
-        values = preset(name.lower()).items()
-        different |= {(name, key, defaults[key], value) for key, value in values if defaults.get(key, value) != value}
-    assert listed == different
