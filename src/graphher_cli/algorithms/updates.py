@@ -63,7 +63,7 @@ class Updates(Minibatches):
 
     def _choose_losses(self) -> Callable[[Minibatch], Iterator[Loss]]:
         """`_losses`, or a function that replays its trace wherever that gives the same."""
-        if not self.fast_losses:
+        if not self.fast_losses or type(self).minimise is not Updates.minimise:  # An override expects tensors.
             return self._losses
         if self._replayer is None or not self._replayer.is_current(self):
             self._replayer = Replayer(self)

@@ -92,6 +92,8 @@ class Pass:
     def rule(self, found: Gradients, actions: Any) -> tuple[Any, ...]:
         """The list of outputs, a derivative that writes the weights' gradients to `found`, and that in the actions."""
         outputs = self._outputs(actions)
+        if not self._seeds:
+            return (outputs,)
 
         def start(sent: Sent) -> None:
             if self._home.user is not outputs:  # Another pass has overwritten the activations since.

@@ -49,9 +49,16 @@ class Program:
     def run(self, steps: list[Step]) -> None:
         """Fills the slots of these steps."""
         values, derivatives = self.values, self.derivatives
-        for rule, operands, slot, _ in steps:
-            derivatives[slot] = found = rule(*map(values.__getitem__, operands))
+        for rule, operands, slot, needs in steps:
+            if len(operands) == 1:  # Unpacking arguments would cost as much as the smallest rules do.
+                found = rule(values[operands[0]])
+            elif len(operands) == 2:
+                found = rule(values[operands[0]], values[operands[1]])
+            else:
+                found = rule(*[values[operand] for operand in operands])
             values[slot] = found[0]
+            if needs:
+                derivatives[slot] = found
 
     def metric(self, steps: list[Step], slot: int) -> float:
         """The number in a slot, after the steps that only logging needs."""
