@@ -73,7 +73,7 @@ def _vectors(widths: Mapping[str, int]) -> spaces.Dict:
 
 def _completed_columns(scene: Scene, state: State) -> np.ndarray:
     """The columns as the `scene_columns` piece gives them."""
-    piece = SceneColumns(**column_arguments(scene) | {"keys": None})
+    piece = SceneColumns(**column_arguments(scene.model_copy(update={"keys": [OBSERVATION]})))
     batch = {OBSERVATION: torch.tensor(state.columns), ACHIEVED_GOAL: torch.tensor(state.object)}
     piece.output_space(_vectors({key: values.shape[1] for key, values in batch.items()}))
     return piece.forward(batch, Call())[OBSERVATION].double().numpy()
@@ -195,8 +195,8 @@ def _unpredicted(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def _affine_map(arguments: Mapping[str, Any], widths: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
     """The matrix and the offset with which a `mirror` piece reflects the keys of `widths`, laid end to end."""
-    given = {name: arguments[name] for name in ("negate", "positions", "centre", "swap") if name in arguments}
-    mirror = Mirror(**given | {"negate": {key: [] for key in widths} | (given.get("negate") or {})})
+    negate: dict[str, list[int]] = {key: [] for key in widths} | (arguments.get("negate") or {})  # maps every key
+    mirror = Mirror(negate, arguments.get("positions"), arguments.get("centre", 0), arguments.get("swap"))
     mirror.output_space(_vectors(widths))
     size = sum(widths.values())
     parts = torch.cat([torch.zeros(1, size), torch.eye(size)]).split(list(widths.values()), dim=1)

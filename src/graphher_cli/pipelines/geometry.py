@@ -1,6 +1,6 @@
 """Input pieces that give a network the geometry of a task in an easier form."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
@@ -104,7 +104,7 @@ class Frame(Piece):
 class DerivedFeatures(Piece):
     """A piece that computes features from the `indices` of `key` (all by default), and adds them under its name."""
 
-    places = ("input", "env")
+    places: ClassVar[tuple[str, ...]] = ("input", "env")
     keeps_columns = True
     copies = 1  # the number of features made from each value
 

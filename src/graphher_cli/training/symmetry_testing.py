@@ -157,6 +157,7 @@ class SymmetryTest:
         return np.column_stack([steps[STEP_ENDING] == ENDS_OTHERWISE, *rewards]).astype(np.float32)
 
     def _steps(self, rows: np.ndarray, transform: Symmetry | None) -> Steps:
+        """The steps from these rows, after a learner piece has transformed them as it would for an update."""
         before, after, names = self._store.read(rows), self._store.read(rows + 1), learner_names(self._space.spaces)
         arrays = {ACTION: before[STEP_ACTION], REWARD: before[STEP_REWARD][:, None]}
         for key, name in names.items():
