@@ -19,12 +19,14 @@ from graphher_cli.runs.folder import RunFolder
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RUNS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/run.json"))
 ACTIONS = json.loads((FIXTURES / "da768c8" / "actions.json").read_text())
+# Under `env.goal`, format 1 logged the goal's reward. These are the env's own returns in those same episodes.
+OWN_RETURNS = {"da768c8/goal_columns": {"return": -5.10504}, "da768c8/mirror": {"return": -5.12309}}
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_evaluates_and_resumes(name, capsys):
     stored, run = FIXTURES / name, Path(shutil.copytree(FIXTURES / name, "run"))
-    then = info(stored)["last_eval"]
+    then = info(stored)["last_eval"] | OWN_RETURNS.get(name, {})
     assert exit_status(["eval", "run", f"episodes={then['episodes']}", "model=latest", "--json"]) == 0
     now = json.loads(capsys.readouterr().out)
     assert {key: now[key] for key in then} == pytest.approx(then, abs=1e-3)

@@ -15,7 +15,7 @@ import filelock
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.files import locked, to_json, write_text
 from graphher_cli.runs.folder import RunFolder, find_runs, is_left_by_launcher
-from graphher_cli.sweeps.results import Result, stored_settings  # noqa: F401
+from graphher_cli.sweeps.results import Result
 
 
 def _belongs_to_a_sweep(entry: Path) -> bool:
