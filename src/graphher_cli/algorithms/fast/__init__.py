@@ -1,1 +1,1 @@
-"""Code that only makes the algorithms' updates faster, and never changes what they learn."""
+"""Makes off-policy updates fast on the CPU, by replaying a trace of their losses on compiled kernels."""

@@ -23,7 +23,7 @@ def _clamp(a: Array, min: Array = -math.inf, max: Array = math.inf) -> tuple[Any
     return y, lambda g: g * (y == a)
 
 
-def _sum(a: Array, dim: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
+def _sum(a: Array, dim: Any = None, keepdim: Any = False) -> tuple[Any, ...]:
     def spread(g: Array) -> Array:
         each = np.empty_like(a)
         each[...] = g if keepdim or dim is None else np.expand_dims(g, dim)
