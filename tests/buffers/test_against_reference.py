@@ -193,7 +193,7 @@ def test_every_relabelled_row_matches_the_reference(strategy, relabel, graph):
         )  # fmt: skip
         for steps in (12, 45):
             world.play(steps)
-            for episode, step, source in world.checked_rows(40):
+            for episode, step, source in world.checked_rows(60):
                 if source is not None:
                     names = [strategy] if isinstance(strategy, str) else strategy
                     assert any(allowed(name, horizon, episode, step, source) for name in names)
