@@ -161,7 +161,8 @@ def _elementwise(kernel: Callable[[Any], None], settings: np.ndarray, records: l
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the tensor is an unbroken run of float32 values in the CPU's memory."""
-    return tensor.dtype is torch.float32 and tensor.is_cpu and not tensor.is_sparse and tensor.is_contiguous()
+    on_cpu = tensor.device.type == "cpu"
+    return on_cpu and tensor.dtype is torch.float32 and not tensor.is_sparse and tensor.is_contiguous()
 
 
 def _suits_threads(weights: int) -> bool:
