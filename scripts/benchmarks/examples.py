@@ -15,7 +15,20 @@ import numpy as np
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
-from harness import ROOT, RUNS, Ours, Peer, Predict, judge, percentages, policy_of, run_parts, save_curves, table
+from harness import (
+    ROOT,
+    RUNS,
+    Ours,
+    Peer,
+    Predict,
+    judge,
+    percentages,
+    policy_of,
+    run_parts,
+    save_curves,
+    settings_of,
+    table,
+)
 from stable_baselines3.common.buffers import DictReplayBuffer
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
@@ -23,7 +36,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 import graphher_cli
 from graphher_cli.algorithms import DDPG
 from graphher_cli.buffers import HindsightReplayBuffer
-from graphher_cli.composing.composer import Composer
 from graphher_cli.config.environment import build_env
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.adapter import AdaptedEnv
@@ -36,8 +48,8 @@ WORK_COLUMN = 4  # of the job-shop env's features: the work that remains of a jo
 
 def example(name: str) -> tuple[Settings, list[str]]:
     """An example's settings, and the arguments that train it."""
-    folder = ROOT / "examples"
-    return Composer(str(folder), f"{name}.yaml").settings([]), ["--config-name", str(folder / f"{name}.yaml")]
+    arguments = ["--config-name", str(ROOT / "examples" / f"{name}.yaml")]
+    return settings_of(arguments), arguments
 
 
 class RewardIsSuccess(gymnasium.Wrapper):

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 import graphher_cli
-from graphher_cli.composing.composer import Composer
 from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.factory import make_env
+from graphher_cli.training.inspection import OpenEnv, read_spaces, settle
 
 ROOT = Path(__file__).resolve().parents[2]
 RUNS = ROOT / "runs" / "benchmarks"  # delete it to measure afresh; otherwise finished stages are reused
@@ -73,7 +73,10 @@ def judge(predict: Predict, env: gymnasium.Env, episodes: int = 100, bar: float 
 
 
 def settings_of(overrides: Sequence[str]) -> Settings:
-    return Composer().settings(Request.parse(list(overrides)).overrides)
+    """The settings that a run with these arguments would have, with the scene that it would find."""
+    draft = Request.parse(list(overrides)).draft()
+    with contextlib.closing(OpenEnv()) as open_env:
+        return settle(draft, read_spaces(draft, open_env), open_env)[0]
 
 
 def preset_steps(*overrides: str) -> int:

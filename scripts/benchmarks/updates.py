@@ -27,7 +27,7 @@ SIZES = ((2, 64), (3, 128), (2, 256))
 
 
 class OwnTerm:
-    """The loss term of docs/algorithms.md."""
+    """The loss term of docs/extending.md."""
 
     cloning_weight = 0.1
 

@@ -13,7 +13,7 @@ fail() {
 
 require() {
   for program in "$@"; do
-    command -v "$program" >/dev/null || fail "$program is not installed. docs/sweeps.md lists what each check needs."
+    command -v "$program" >/dev/null || fail "$program is not installed. docs/experiments.md lists what each check needs."
   done
 }
 

@@ -1,7 +1,8 @@
 """Errors that are shown to users without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class UsageError(ValueError):
@@ -31,6 +32,24 @@ def brief(error: BaseException) -> str:
     """An error's type and the start of its message, which may hold a whole tensor."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) <= 300 else text[:300] + '...'}"
+
+
+def cause_of(error: BaseException) -> str:
+    """One line on what went wrong."""
+    if isinstance(error, SystemExit):
+        return f"the env, or code that it uses, called sys.exit({repr(error.code) if error.code else ''})"
+    return str(error) if isinstance(error, UsageError | RunFailed) else brief(error)
+
+
+@contextlib.contextmanager
+def refusing(explain: Callable[[str], str]) -> Iterator[None]:
+    """Raises any error of the block as a `UsageError`. `explain` makes its message from the cause."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{explain(cause_of(error))} Set GRAPHHER_TRACEBACK=1 to see where.") from error
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -105,7 +105,7 @@ def test_eval_exits_with_1_if_the_env_fails(fault, cause, point, monkeypatch, ca
 NOISY = """
 import atexit, ctypes, sys, types
 from graphher_cli.cli.main import main
-from graphher_cli.training.stdout import print_result
+from graphher_cli.stdout import print_result
 
 def run(arguments):
     libc = ctypes.CDLL(None)
@@ -114,7 +114,7 @@ def run(arguments):
     atexit.register(print, "python-at-exit")
     print_result("result")
 
-sys.modules["graphher_cli.cli.eval"] = types.SimpleNamespace(run=run)
+sys.modules["graphher_cli.cli.play"] = types.SimpleNamespace(evaluate=run)
 main()
 """
 

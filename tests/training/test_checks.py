@@ -124,7 +124,7 @@ def test_restoring_frees_the_checkpoints_buffer_as_it_copies_it(monkeypatch):
     with check(Request.parse(overrides).draft()) as run:
         settings = run.settings
         first, second = (
-            build_model(settings, build_envs(settings, run.interface, run.rule), run.input_pipeline, "cpu")
+            build_model(settings, build_envs(settings, run.task.interface, run.task.rule), run.input_pipeline, "cpu")
             for _ in range(2)
         )
     first.learn(300)

@@ -12,7 +12,7 @@ from PIL import Image, ImageColor
 import graphher_cli
 from graphher_cli.cli.main import exit_status
 from graphher_cli.envs import gl
-from graphher_cli.envs.tasks.drawing import BLUE, GREEN, INK, ORANGE
+from graphher_cli.envs.tasks.common import BLUE, GREEN, INK, ORANGE
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.video.camera import CAPTION_HEIGHT, RED
 

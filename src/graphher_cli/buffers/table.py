@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from graphher_cli.goals.functions import Goals
 from graphher_cli.spaces.codec import Arrays
+from graphher_cli.spaces.features import frame_shape, is_image
 from graphher_cli.spaces.graphs import Rows, has_graph, ranges, row_shape
-from graphher_cli.spaces.images import frame_shape, is_image
 from graphher_cli.spaces.keys import COUNTS, FIRST_ROWS, GOAL_KEYS
 
 PART_BYTES = 2**26  # A ring's state comes in parts of at most this size, so that restoring can free them one by one.

@@ -1,6 +1,8 @@
-"""The text of `--help`."""
+"""The text of `--help`, and `graphher list`."""
 
 from typing import NamedTuple
+
+from graphher_cli.errors import UsageError, suggest
 
 
 class Help(NamedTuple):
@@ -99,3 +101,16 @@ def command_help(name: str) -> str:
     examples = "\n".join(f"  graphher {name} {example}".rstrip() for example in entry.examples)
     parts = (f"usage: graphher {name} {entry.usage}", entry.purpose, entry.details, f"examples:\n{examples}")
     return "\n\n".join(part for part in parts if part)
+
+
+def list_options(arguments: list[str]) -> None:
+    """Prints the options of the named groups, or of all groups."""
+    from graphher_cli.config.capabilities import GROUPS, descriptions
+
+    for group in arguments:
+        if group not in GROUPS:
+            raise UsageError(f"Unknown group '{group}'. {suggest(group, GROUPS)}")
+    for group in arguments or GROUPS:
+        print(f"{group}:")
+        for name, description in descriptions(group).items():
+            print(f"  {name:<22}{description}")

@@ -2,17 +2,25 @@
 
 import importlib
 import os
+import pkgutil
 import re
 import sys
 import warnings
 from typing import NoReturn
 
 from graphher_cli.cli.help import COMMANDS, command_help, overview
-from graphher_cli.errors import RunFailed, RunInterrupted, UsageError, suggest
+from graphher_cli.errors import RunFailed, RunInterrupted, UsageError, cause_of, suggest
 from graphher_cli.processes import end_descendants_at_exit
-from graphher_cli.training.refusals import cause_of
-from graphher_cli.training.stdout import only_results_on_stdout, private_stdout
+from graphher_cli.stdout import only_results_on_stdout, private_stdout
 
+FUNCTIONS = {
+    **{command: f"train:{command}" for command in ("train", "check", "resume")},
+    **{command: f"play:{command}" for command in ("video", "record", "export")},
+    "eval": "play:evaluate",
+    "list": "help:list_options",
+    "report": "report:run",
+    "completion": "completion:run",
+}
 # These commands run no env and none of a user's code, so all that they print is a result.
 PLAIN_COMMANDS = ("completion", "list", "report")
 SIGINT, SIGPIPE = 2, 13  # Windows has no name for the second.
@@ -32,14 +40,14 @@ def dispatch(arguments: list[str]) -> None:
     elif "-h" in rest or "--help" in rest:
         print(command_help(command))
     elif command in PLAIN_COMMANDS:
-        importlib.import_module(f"graphher_cli.cli.{command}").run(rest)
+        pkgutil.resolve_name(f"graphher_cli.cli.{FUNCTIONS[command]}")(rest)
     else:
         from graphher_cli.importing import importing_libraries
 
         with only_results_on_stdout():
             with importing_libraries():
-                module = importlib.import_module(f"graphher_cli.cli.{command}")
-            module.run(rest)
+                function = pkgutil.resolve_name(f"graphher_cli.cli.{FUNCTIONS[command]}")
+            function(rest)
 
 
 def exit_status(arguments: list[str]) -> int:

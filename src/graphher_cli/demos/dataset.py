@@ -19,7 +19,7 @@ from gymnasium import spaces
 
 from graphher_cli.demos.layout import Leaves, bounds, key_name, leaf_spaces
 from graphher_cli.errors import UsageError, brief
-from graphher_cli.spaces.record_layout import LEAF_TYPES
+from graphher_cli.spaces.values import LEAF_TYPES
 
 SAME_ENV = "Record it in the env that the run trains in, with the same kwargs."
 RECORD_AGAIN = "Record the episode again, or remove it."

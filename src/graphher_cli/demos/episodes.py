@@ -12,11 +12,10 @@ from graphher_cli.demos.dataset import RECORD_AGAIN, Dataset, Misfit, RawEpisode
 from graphher_cli.demos.layout import LENGTH, ROWS, Leaves, bounds, unpack
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.pipelines import Call
-from graphher_cli.spaces.casting import read_value
 from graphher_cli.spaces.codec import Arrays, key_of, row_features, walk
 from graphher_cli.spaces.graphs import NodeChoice, Rows, has_action_mask, has_graph, ranges, row_shape, to_tensor
 from graphher_cli.spaces.keys import ACTION, COUNTS, MASK
-from graphher_cli.spaces.record_layout import LEAF_TYPES
+from graphher_cli.spaces.values import LEAF_TYPES, read_value
 
 GROUP_BYTES = 2**22  # Episodes pass the env pipeline together until their observations take this much.
 ROUNDING = 1e-4  # This share of an action's range is put down to rounding.

@@ -34,8 +34,8 @@ from graphher_cli.errors import UsageError, brief
 from graphher_cli.spaces.codec import Path, contains_graph, row_features
 from graphher_cli.spaces.graphs import Rows, row_shape
 from graphher_cli.spaces.keys import MASK, OBSERVATION
-from graphher_cli.spaces.record_layout import LEAF_TYPES
 from graphher_cli.spaces.records import RecordSpace
+from graphher_cli.spaces.values import LEAF_TYPES
 
 SAMPLED_EPISODES = 32  # These are compared with the env. They are spread evenly over the dataset.
 # What `gymnasium.make` adds changes no value, so a dataset is the same on either side of it.

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.spaces.casting import cast
 from graphher_cli.spaces.codec import Path, graph_parts, stacked_rows
 from graphher_cli.spaces.graphs import Rows
-from graphher_cli.spaces.record_layout import members
 from graphher_cli.spaces.records import RecordSpace
+from graphher_cli.spaces.values import cast, members
 
 LENGTH, ROWS = "length", "rows"
 Leaves = dict[Path, np.ndarray]  # The stored arrays by their paths. Each has an entry for every step.

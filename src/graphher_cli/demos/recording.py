@@ -7,10 +7,9 @@ import gymnasium
 import numpy as np
 import torch
 
-from graphher_cli.agent.agent import Agent
+from graphher_cli.agent.agent import Agent, torch_threads
 from graphher_cli.agent.evaluation import require_finite
 from graphher_cli.agent.saved_run import SavedRun
-from graphher_cli.agent.threads import torch_threads
 from graphher_cli.demos.episodes import given_action_space, row_bounds
 from graphher_cli.demos.writing import write_dataset
 from graphher_cli.envs.adapter import random_action

@@ -28,8 +28,8 @@ from graphher_cli.spaces.graphs import (
     to_tensor,
 )
 from graphher_cli.spaces.keys import ACTION, EDGES, MASK, NODES
-from graphher_cli.spaces.record_layout import env_action
 from graphher_cli.spaces.serialise import space_from_json, space_to_json
+from graphher_cli.spaces.values import env_action
 
 NO_BOUND = 1e9  # an action bound this large stands for "unbounded", as the largest int32 or float32 does
 UNIT_SCALE = (0.1, 3.0)  # the half-widths of the action ranges that a standard normal explores well

@@ -11,15 +11,14 @@ import onnx
 import torch
 from gymnasium import spaces
 
-from graphher_cli.agent.agent import Agent
+from graphher_cli.agent.agent import Agent, torch_threads
 from graphher_cli.agent.saved_run import SavedRun
-from graphher_cli.agent.threads import torch_threads
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.errors import UsageError
 from graphher_cli.export.convert import convert, session
 from graphher_cli.export.policy import OnnxPolicy
 from graphher_cli.pipelines import Call, Piece
-from graphher_cli.pipelines.object_rows import ObjectsPiece
+from graphher_cli.pipelines.objects import ObjectsPiece
 from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.pipelines.pipeline import is_built_in
 from graphher_cli.runs.files import output_file

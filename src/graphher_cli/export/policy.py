@@ -14,7 +14,7 @@ from graphher_cli.spaces.codec import Path, graph_parts, key_of, stacked_rows, w
 from graphher_cli.spaces.features import features, is_image
 from graphher_cli.spaces.graphs import Batch, NodeRows, has_graph
 from graphher_cli.spaces.keys import ACTION, COUNTS, EDGES, GOAL_KEYS, LINKS, MASK, NODES
-from graphher_cli.spaces.record_layout import members
+from graphher_cli.spaces.values import members
 
 BATCH, N_NODES, N_EDGES, MASK_SIZE = "batch", "nodes", "edges", "mask"
 LINK = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)

@@ -36,7 +36,7 @@ def demonstrated_steps(episodes: Iterable[tuple[Mapping[str, np.ndarray], np.nda
     return Steps(State(*arrays[:3]), arrays[6], State(*arrays[3:6]), trial)
 
 
-def scene_shown(steps: Steps, reward: Reward, keys: list[str]) -> Scene:
+def scene_in(steps: Steps, reward: Reward, keys: list[str]) -> Scene:
     """Returns a scene whose claims the demonstrated steps bear out, or raises `NoScene`."""
     workspace = measure_workspace(steps, reward)
     if not workspace.length:

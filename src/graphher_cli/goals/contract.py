@@ -150,7 +150,7 @@ class GoalContract:
         """Learns from an episode, and labels its steps. Raises `UsageError` if it contradicts the goal functions."""
         facts, calls = self.facts, self._calls
         self._check_reference()
-        shown = Query(steps.achieved, steps.desired, np.array(steps.infos))
+        observed = Query(steps.achieved, steps.desired, np.array(steps.infos))
         is_explained = facts.steps >= INSPECTED_STEPS or self.in_transition
         is_explained = is_explained and self._explains(steps)
         if self.in_transition:
@@ -159,11 +159,11 @@ class GoalContract:
                 failed = facts.success_key and not read_flag(steps.infos[-1], facts.success_key)
                 return Labels(steps.rewards, np.zeros(len(steps.infos)), bool(steps.terminated[-1] and not failed))
         if not is_explained or facts.steps < INSPECTED_STEPS:
-            calls.inspect(shown, steps.rewards)
+            calls.inspect(observed, steps.rewards)
             if self._uses_compute_terminated:
-                paid = self._as_paid(steps, shown.infos)[0]
+                paid = self._as_paid(steps, observed.infos)[0]
                 facts.terminated_wrong |= bool((calls.endings(paid) & ~steps.terminated).any())
-        paid, computed = self._as_paid(steps, shown.infos)
+        paid, computed = self._as_paid(steps, observed.infos)
         gaps = self._gaps(paid, computed)
         differs = ~close(steps.rewards, computed)
         rounded = self._tipped_by_rounding(paid, steps.rewards, differs)
@@ -178,7 +178,7 @@ class GoalContract:
         self._learn_ranges(steps, np.concatenate([computed, computed + gaps]), extra, ended_at_goal)
         if paid.desired is steps.desired:
             return Labels(steps.rewards, extra, ended_at_goal)
-        return Labels(steps.rewards + (calls.rewards(shown) - computed), extra, ended_at_goal)
+        return Labels(steps.rewards + (calls.rewards(observed) - computed), extra, ended_at_goal)
 
     def _explains(self, steps: Steps) -> bool:
         """Whether what is known of the functions explains this episode's rewards."""

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from graphher_cli.pipelines.history import recall
-from graphher_cli.pipelines.object_rows import ObjectRows, ObjectsPiece
+from graphher_cli.pipelines.objects import ObjectRows, ObjectsPiece
 from graphher_cli.pipelines.piece import Call, Tensors
 from graphher_cli.pipelines.turns import FAR, Turns
 from graphher_cli.spaces.graphs import Rows

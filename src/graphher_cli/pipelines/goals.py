@@ -4,8 +4,7 @@ from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
-from graphher_cli.spaces.features import features, float_leaf, width
-from graphher_cli.spaces.images import is_grid
+from graphher_cli.spaces.features import features, float_leaf, is_grid, width
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, GOAL_KEYS, HELPER, HELPER_GOAL, RELATIVE_GOAL
 
 

@@ -47,7 +47,7 @@ BUILT_IN = {
     "scene_columns": "scene_columns.SceneColumns",
     "first_object": "focus.FirstObject",
     "focus": "focus.Focus",
-    "object_graph": "object_rows.ObjectGraph",
+    "object_graph": "objects.ObjectGraph",
     "body_graph": "graphs.BodyGraph",
 }
 _KIND_OF_TARGET = {f"{__package__}.{path}": kind for kind, path in BUILT_IN.items()}
@@ -78,8 +78,8 @@ def build_pipeline(spec: Spec | Pipeline | None, place: str, trust_code: bool = 
         if any(parameter.requires_grad for parameter in piece.parameters()):
             message = (
                 f"Piece '{piece.name}' has trainable parameters, but no optimiser ever trains a piece. An encoder "
-                "belongs in the policy: features_extractor_class in policy_kwargs (see docs/sb3.md), or policy.layer "
-                "for graphs. If the weights are meant to stay fixed, call self.requires_grad_(False)."
+                "belongs in the policy: features_extractor_class in policy_kwargs (see docs/extending.md), or "
+                "policy.layer for graphs. If the weights are to stay fixed, call self.requires_grad_(False)."
             )
             warnings.warn(UntrainedPiece(message), stacklevel=2)
     return pipeline

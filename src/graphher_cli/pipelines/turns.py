@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graphher_cli.pipelines.object_rows import ObjectRows
+from graphher_cli.pipelines.objects import ObjectRows
 
 FAR = 1e6  # the rank and the distance of an object that is out of the question
 PLACED = 0.9  # of the tolerance: an object on the very edge of its goal gets another turn

@@ -81,8 +81,8 @@ def learning_curves(summaries: Sequence[Summary], colours: Colours, metric: str,
             for stage, start in stage_starts(summary.group.runs, axis).items():
                 drawing.mark_stage(axes, stage, start / unit, colour)
 
-    shown = [summary for summary in summaries if any(len(one.values) for one in summary.series[metric])]
-    figure = _against_steps_and_time(shown, colours, f"{METRICS[metric]} (IQM)", draw)
+    plotted = [summary for summary in summaries if any(len(one.values) for one in summary.series[metric])]
+    figure = _against_steps_and_time(plotted, colours, f"{METRICS[metric]} (IQM)", draw)
     for axes in figure.axes if figure and metric == "success" else ():
         axes.axhline(threshold, color=drawing.INK, linewidth=0.6, linestyle=":", zorder=1)
         axes.set_ylim(*_SHARE_LIMITS)
@@ -101,8 +101,8 @@ def threshold_curves(summaries: Sequence[Summary], colours: Colours, threshold: 
         axes.plot(ended / unit, y[np.searchsorted(x, ended, side="right") - 1], "|", **look)
         axes.set_ylim(*_SHARE_LIMITS)
 
-    shown = [summary for summary in summaries if summary.arrivals]
-    return _against_steps_and_time(shown, colours, f"Share that reached {threshold:g}", draw)
+    plotted = [summary for summary in summaries if summary.arrivals]
+    return _against_steps_and_time(plotted, colours, f"Share that reached {threshold:g}", draw)
 
 
 def _against_steps_and_time(
@@ -177,23 +177,23 @@ def logged_curves(
 
 def final_scores(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
     """Each group's final scores, best group first, with a dot for each run."""
-    shown = [summary for summary in ranked(summaries) if any(summary.scores.values())][:RANKING_GROUPS]
-    if not shown:
+    plotted = [summary for summary in ranked(summaries) if any(summary.scores.values())][:RANKING_GROUPS]
+    if not plotted:
         return None
-    metrics = [metric for metric in METRICS if any(summary.scores[metric] for summary in shown)]
-    labels = [drawing.wrapped(drawing.label_of(summary), 48) for summary in shown]
+    metrics = [metric for metric in METRICS if any(summary.scores[metric] for summary in plotted)]
+    labels = [drawing.wrapped(drawing.label_of(summary), 48) for summary in plotted]
     row_height = 0.08 + 0.12 * max(label.count("\n") + 1 for label in labels)
-    height = 0.95 + row_height * len(shown)
-    figure, panels = drawing.new_figure(shown[0].group.env, height, rows=1, columns=len(metrics))
-    rows = np.arange(len(shown))
-    tints = [colours.get(summary.label, "#8B949E") for summary in shown]
+    height = 0.95 + row_height * len(plotted)
+    figure, panels = drawing.new_figure(plotted[0].group.env, height, rows=1, columns=len(metrics))
+    rows = np.arange(len(plotted))
+    tints = [colours.get(summary.label, "#8B949E") for summary in plotted]
     for axes, metric in zip(panels, metrics, strict=True):
-        value, low, high = np.array([summary.final[metric] for summary in shown]).T
+        value, low, high = np.array([summary.final[metric] for summary in plotted]).T
         axes.hlines(rows, low, high, colors=tints, linewidth=7, alpha=0.35)
         axes.scatter(value, rows, s=90, c=tints, marker="|", linewidths=2, zorder=4)
-        dots = [(score, row) for row, summary in enumerate(shown) for score in summary.scores[metric]]
+        dots = [(score, row) for row, summary in enumerate(plotted) for score in summary.scores[metric]]
         axes.plot(*zip(*dots, strict=True), "o", color=drawing.INK, markersize=2, alpha=0.6, mew=0)
-        axes.set(xlabel=f"Final {METRICS[metric].lower()}", ylim=(len(shown) - 0.4, -0.6), yticks=[])
+        axes.set(xlabel=f"Final {METRICS[metric].lower()}", ylim=(len(plotted) - 0.4, -0.6), yticks=[])
         axes.locator_params(axis="x", nbins=5)
         if metric == "success":
             axes.set_xlim(*_SHARE_LIMITS)
@@ -205,16 +205,16 @@ def final_scores(summaries: Sequence[Summary], colours: Colours) -> Figure | Non
 def improvement_matrix(summaries: Sequence[Summary], comparisons: Sequence[Comparison]) -> Figure | None:
     """The probability that a run of the row's group beats a run of the column's."""
     compared = {one.label for pair in comparisons for one in (pair.first, pair.second)}
-    shown = [summary for summary in ranked(summaries) if summary.label in compared][:MATRIX_GROUPS]
-    if not shown:
+    plotted = [summary for summary in ranked(summaries) if summary.label in compared][:MATRIX_GROUPS]
+    if not plotted:
         return None
-    size = len(shown)
-    position = {summary.label: index for index, summary in enumerate(shown)}
+    size = len(plotted)
+    position = {summary.label: index for index, summary in enumerate(plotted)}
     pairs = [pair for pair in comparisons if pair.first.label in position and pair.second.label in position]
-    metrics = [metric for metric in METRICS if any(summary.scores[metric] for summary in shown)]
-    labels = [f"{drawing.wrapped(one.label, 40)}  ({index + 1})" for index, one in enumerate(shown)]
+    metrics = [metric for metric in METRICS if any(summary.scores[metric] for summary in plotted)]
+    labels = [f"{drawing.wrapped(one.label, 40)}  ({index + 1})" for index, one in enumerate(plotted)]
     row_height = 0.16 + 0.11 * max(label.count("\n") + 1 for label in labels)
-    figure, panels = drawing.new_figure(shown[0].group.env, 0.9 + row_height * size, rows=1, columns=len(metrics))
+    figure, panels = drawing.new_figure(plotted[0].group.env, 0.9 + row_height * size, rows=1, columns=len(metrics))
     shades = LinearSegmentedColormap.from_list("improvement", ["#EBA97A", "#F4F5F7", "#78B4DC"])
     for axes, metric in zip(panels, metrics, strict=True):
         matrix = np.full((size, size), np.nan)

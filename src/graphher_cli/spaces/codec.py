@@ -14,8 +14,8 @@ from graphher_cli.spaces.features import dict_space
 from graphher_cli.spaces.graphs import NodeRows, Rows, graph_spaces, row_shape
 from graphher_cli.spaces.hetero import HeteroGraph, edge_features, is_hetero
 from graphher_cli.spaces.keys import COUNTS, EDGES, GOAL_KEYS, LINKS, MASK, NODES, OBSERVATION, report_clashes
-from graphher_cli.spaces.record_layout import LEAF_TYPES, cast, members, read_value
 from graphher_cli.spaces.records import RecordSpace
+from graphher_cli.spaces.values import LEAF_TYPES, cast, members, read_value
 
 Arrays = dict[str, np.ndarray]
 Path = tuple[str | int, ...]

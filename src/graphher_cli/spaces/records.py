@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
-from graphher_cli.spaces.record_layout import leaf_views, read_nested, record_dtype, write_nested
+from graphher_cli.spaces.values import leaf_views, read_nested, record_dtype, write_nested
 
 __all__ = ["RecordSpace", "record_dtype"]
 

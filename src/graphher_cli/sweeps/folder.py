@@ -28,11 +28,11 @@ def _belongs_to_a_sweep(entry: Path) -> bool:
 
 
 class SweepFolder:
-    """The folder `hydra.sweep.dir`. `shown` is its path as the user wrote it, for messages."""
+    """The folder `hydra.sweep.dir`. `given_path` is its path as the user wrote it, for messages."""
 
     def __init__(self, path: str) -> None:
-        self.shown = Path(path).expanduser()
-        self.path = self.shown.resolve()  # Jobs may start in another working directory.
+        self.given_path = Path(path).expanduser()
+        self.path = self.given_path.resolve()  # Jobs may start in another working directory.
         self._messages = self.path / ".sweep"
         self.has_jobs = False
 
@@ -40,17 +40,17 @@ class SweepFolder:
     def opened(self) -> Iterator[None]:
         """Locks the folder. If it is new and the sweep is refused, it is removed again."""
         if RunFolder(self.path).is_run():
-            raise UsageError(f"'{self.shown}' holds a single run. Choose another hydra.sweep.dir.")
+            raise UsageError(f"'{self.given_path}' holds a single run. Choose another hydra.sweep.dir.")
         if (
             self.path.is_dir()
             and not self._messages.is_dir()
             and not all(map(_belongs_to_a_sweep, self.path.iterdir()))
         ):
             raise UsageError(
-                f"hydra.sweep.dir '{self.shown}' holds other files and is no sweep. Choose an empty or new folder."
+                f"hydra.sweep.dir '{self.given_path}' holds other files and is no sweep. Choose an empty or new folder."
             )
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = locked(self._messages / "lock", self.shown, "Another sweep is running", "hydra.sweep.dir")
+        lock = locked(self._messages / "lock", self.given_path, "Another sweep is running", "hydra.sweep.dir")
         with contextlib.ExitStack() as cleanup, lock:
             # Only the sweep that got the lock removes the folder, and only after it has released the lock.
             cleanup.callback(self._remove_if_unused, made)

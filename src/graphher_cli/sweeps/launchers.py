@@ -63,7 +63,8 @@ class SubmititQueue:
             raise UsageError("Slurm's commands are not on the PATH. Start from a login node, or use another launcher.")
         if slurm and (earlier := self._live()):
             raise UsageError(
-                f"Slurm still has jobs of the sweep in '{sweep.shown}'. Wait for them, or: scancel {' '.join(earlier)}"
+                f"Slurm still has jobs of the sweep in '{sweep.given_path}'. "
+                f"Wait for them, or: scancel {' '.join(earlier)}"
             )
 
     def _submitted(self) -> set[str]:

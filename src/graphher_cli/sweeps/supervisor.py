@@ -22,6 +22,7 @@ from graphher_cli.config.composer import Composer
 from graphher_cli.config.request import Request, normalised
 from graphher_cli.errors import RunFailed, RunInterrupted, UsageError
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.stdout import print_result
 from graphher_cli.sweeps.folder import SweepFolder
 from graphher_cli.sweeps.jobs import Job, JobPlanner
 from graphher_cli.sweeps.launchers import SubmititQueue, launcher_kind, pool_size, ray_gpus
@@ -29,7 +30,6 @@ from graphher_cli.sweeps.results import Result, worst
 from graphher_cli.sweeps.sweepers import is_optuna, prepare_search, reopen_study, require_within_limit
 from graphher_cli.sweeps.task import Task, announce
 from graphher_cli.training.signals import ECHO_SECONDS, StopSignals
-from graphher_cli.training.stdout import print_result
 
 # These are not in train.yaml, because a run's own config.yaml can be swept too.
 HYDRA_DEFAULTS = ["hydra/output=sweep", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -114,7 +114,7 @@ class Supervisor:
         self.jobs += jobs
         self._sweep.has_jobs = True
         pending = [job for job in jobs if job.result is None]
-        print(f"Running {len(pending)} of {len(jobs)} jobs in '{self._sweep.shown}'.", file=sys.stderr)
+        print(f"Running {len(pending)} of {len(jobs)} jobs in '{self._sweep.given_path}'.", file=sys.stderr)
         size = self.batch_size or len(jobs)
         for start in range(0, len(pending), size):
             if not self.signals.received:
@@ -203,7 +203,7 @@ class Supervisor:
         """Raises if the sweep was stopped or a job failed. A search fails only if all of its trials do."""
         undone = sum(not (job.result and job.result.done) for job in self.jobs)
         again = [word for word in arguments if not word.startswith("hydra.sweep.dir=")]
-        command = shlex.join(["graphher", "train", *again, f"hydra.sweep.dir={self._sweep.shown}"])
+        command = shlex.join(["graphher", "train", *again, f"hydra.sweep.dir={self._sweep.given_path}"])
         if (number := self.signals.received) and (undone or self.search or not self.jobs):
             saved = f"stopped, and the running jobs have saved. To continue: {command}"
             raise RunInterrupted(f"{signal.Signals(number).name}: {saved if self.jobs else 'no job ran.'}", number)
@@ -266,4 +266,4 @@ def run_sweep(request: Request, arguments: list[str]) -> None:
         best = OmegaConf.load(sweep.path / "optimization_results.yaml")
         words = " ".join(f"{key.lstrip('+')}={value}" for key, value in best.best_params.items())
         print_result(f"Best of the study: {config.objective.metric} {best.best_value:g} with {words}")
-    print_result(f"Sweep: {sweep.shown}")
+    print_result(f"Sweep: {sweep.given_path}")

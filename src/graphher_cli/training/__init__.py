@@ -1,4 +1,4 @@
 """Checking, building, training and continuing a run.
 
-`launch.launch` takes a run through the three steps: `checks.check`, `building` and `trainer.Trainer`.
+`launch.launch` takes a run through its steps: `inspection` and `checks`, `building`, and `trainer.Trainer`.
 """

@@ -27,7 +27,7 @@ from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.checks import require_bounded_actions
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule, read_number
-from graphher_cli.errors import UsageError, suggest
+from graphher_cli.errors import UsageError, refusing, suggest
 from graphher_cli.loggers.wandb import check_options
 from graphher_cli.pipelines import Call, Pipeline, build_pipeline
 from graphher_cli.pipelines.spec import UntrainedPiece
@@ -48,7 +48,6 @@ from graphher_cli.training.demonstrations import (
 from graphher_cli.training.device import choose_device, require_device
 from graphher_cli.training.inspection import OpenEnv, Plan, Task, inspect_task, read_spaces, settle, success_rule
 from graphher_cli.training.probe import SHARING_TEST_STEPS, Probe, most_probe_steps, trial_envs
-from graphher_cli.training.refusals import refusing
 from graphher_cli.training.scene_search import SceneSearch, most_scene_steps
 from graphher_cli.training.symmetry import widened
 
@@ -86,11 +85,6 @@ class CheckedRun:
     device: str
     initial_weights: dict[str, Any] | None
     demonstrations: Demonstrations | None
-
-    env = property(lambda self: self.task.env)
-    interface = property(lambda self: self.task.interface)
-    probe = property(lambda self: self.task.probe)
-    rule = property(lambda self: self.task.rule)
 
 
 @contextlib.contextmanager

@@ -16,10 +16,9 @@ from graphher_cli.demos.fitting import fit_dataset, through_wrappers
 from graphher_cli.demos.loading import echo_columns, load_demonstrations, reward_check
 from graphher_cli.envs.goal_wrapper import charge_early_endings
 from graphher_cli.envs.interface import EnvInterface
-from graphher_cli.errors import UsageError
+from graphher_cli.errors import UsageError, refusing
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.probe import Probe
-from graphher_cli.training.refusals import refusing
 
 DEFAULT_CLONING = 1000.0
 

@@ -19,15 +19,14 @@ from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import detect_mask, refuse_late_mask
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule
 from graphher_cli.envs.seeding import require_stateless_wrappers
-from graphher_cli.errors import UsageError
+from graphher_cli.errors import UsageError, refusing
 from graphher_cli.pipelines import build_pipeline
 from graphher_cli.spaces.codec import ObservationCodec, contains_graph, walk
+from graphher_cli.spaces.features import is_picture
 from graphher_cli.spaces.graphs import has_graph
-from graphher_cli.spaces.images import is_picture
 from graphher_cli.spaces.keys import GOAL_KEYS
 from graphher_cli.spaces.records import RecordSpace
 from graphher_cli.training.probe import Probe, env_errors_explained, probe_env, repeats
-from graphher_cli.training.refusals import refusing
 from graphher_cli.training.scene_search import (
     ScenePlan,
     SceneSearch,

@@ -79,16 +79,18 @@ def _train(
 ) -> None:
     settings = checked.settings
     console.say(summary(checked, folder=folder.path))
-    info["action_pipeline"] = checked.interface.action_pipeline.names
+    info["action_pipeline"] = checked.task.interface.action_pipeline.names
     # The final status is written before anything is closed, since a logger can take long to close.
     with RunSignals() as signals, contextlib.ExitStack() as opened, ending_recorded(folder, info):
         if folder.is_run():  # The status goes first, or a kill here would leave an extended run marked as finished.
             folder.write_info(info)
         keep_demonstrations(checked.demonstrations, folder, info)
         folder.write_config(settings.as_config())
-        lent = LentEnv(checked.env) if settings.eval.in_training_env and settings.eval.episodes else None
-        envs = opened.enter_context(contextlib.closing(build_envs(settings, checked.interface, checked.rule, lent)))
-        model = build_model(settings, envs, checked.input_pipeline, checked.device, checked.env)
+        lent = LentEnv(checked.task.env) if settings.eval.in_training_env and settings.eval.episodes else None
+        envs = opened.enter_context(
+            contextlib.closing(build_envs(settings, checked.task.interface, checked.task.rule, lent))
+        )
+        model = build_model(settings, envs, checked.input_pipeline, checked.device, checked.task.env)
         give_demonstrations(model, checked.demonstrations, settings.demos)
         if checked.initial_weights is not None:
             model.policy.load_state_dict(checked.initial_weights)

@@ -11,8 +11,8 @@ from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.resources import memory_limit
 from graphher_cli.spaces.codec import ObservationCodec
+from graphher_cli.spaces.features import is_image
 from graphher_cli.spaces.graphs import Rows, has_graph
-from graphher_cli.spaces.images import is_image
 
 FLOAT_BYTES = 4
 COPIES_PER_ENV = 3  # The vector env's row, the last observation and the next one.

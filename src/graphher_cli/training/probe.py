@@ -19,11 +19,10 @@ from graphher_cli.envs.outcomes import SuccessRule
 from graphher_cli.envs.seeding import PROBING
 from graphher_cli.envs.vector import RecordVecEnv
 from graphher_cli.envs.vector.tracker import EpisodeTracker
-from graphher_cli.errors import UsageError, brief
+from graphher_cli.errors import UsageError, brief, refusing
 from graphher_cli.goals.contract import GoalContract
 from graphher_cli.spaces.codec import Arrays
 from graphher_cli.training.building import wrap_for_training
-from graphher_cli.training.refusals import refusing
 
 ENOUGH_STEPS = 100
 ENOUGH_EPISODES = 2

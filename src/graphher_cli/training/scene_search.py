@@ -18,7 +18,7 @@ from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.errors import UsageError, brief
 from graphher_cli.finder.checking import hand_written_faults, require_true
 from graphher_cli.finder.columns import LOOKING_STEPS, LOOKING_TRIAL, MAX_OBJECTS, may_hold_objects, object_columns
-from graphher_cli.finder.demonstrated import EPISODES, demonstrated_steps, scene_shown
+from graphher_cli.finder.demonstrated import EPISODES, demonstrated_steps, scene_in
 from graphher_cli.finder.finding import NoScene, find_scene
 from graphher_cli.finder.steps import MAX_COLUMNS, MAX_STEPS, Reward, Trials, vector_keys
 from graphher_cli.goals.functions import goal_functions
@@ -217,7 +217,7 @@ def _demonstrated_scene(dataset: Dataset, trials: Trials, reward: Reward) -> Sce
     try:
         trials.last_info = unpack_infos(episodes[0].infos, 1)[0]  # compute_reward may need an `info`.
         steps = demonstrated_steps(((episode.observations, episode.actions) for episode in episodes), trials.keys)
-        return scene_shown(steps, reward, trials.keys)
+        return scene_in(steps, reward, trials.keys)
     except Exception:  # Real trials can show more, and they say why if they fail too.
         return None
 

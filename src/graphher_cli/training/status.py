@@ -11,10 +11,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from graphher_cli.errors import GraphTooLarge, RunFailed, RunInterrupted
+from graphher_cli.errors import GraphTooLarge, RunFailed, RunInterrupted, cause_of
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.console import say
-from graphher_cli.training.refusals import cause_of
 
 RECORDED_PACKAGES = (
     *("graphher", "torch", "numpy", "stable-baselines3", "sb3-contrib", "torch-geometric"),

@@ -23,22 +23,24 @@ def _shape(leaf: spaces.Space) -> str:
 
 def summary(checked: CheckedRun, /, **more: object) -> str:
     """What the checks found and what will be trained, followed by the lines in `more`."""
-    settings, interface, contract = checked.settings, checked.interface, checked.probe.contract
+    settings, interface, contract = checked.settings, checked.task.interface, checked.task.probe.contract
     leaves = interface.observation_space.items()
     lines: dict[str, object] = {
         "env": f"{settings.env.id} × {settings.n_envs}{' in workers' if settings.workers else ''}",
         "observation": ", ".join(f"{key} ({_shape(leaf)})" for key, leaf in leaves if is_feature(key, leaf)),
         "action": _shape(interface.action_space) + ", masked" * has_action_mask(interface.observation_space),
-        "success": checked.rule,
+        "success": checked.task.rule,
     }
     if has_graph(interface.codec.space):
         nodes, edges = (interface.codec.space[key].shape[0] for key in (NODES, LINKS))  # type: ignore[index]
         lines["padding"] = f"up to {nodes} nodes and {edges} edges"
     if contract is None:
-        lines["reward"] = f"{min(checked.probe.rewards):.3g} to {max(checked.probe.rewards):.3g} under random actions"
+        lines["reward"] = (
+            f"{min(checked.task.probe.rewards):.3g} to {max(checked.task.probe.rewards):.3g} under random actions"
+        )
     else:
         lines |= contract.describe()
-    if not checked.probe.repeatable:
+    if not checked.task.probe.repeatable:
         lines["seeding"] = IGNORES_SEED
     buffer = checked.buffer
     when = "when full" if buffer.steps == buffer.capacity else f"for the run's {buffer.steps:,} steps"

@@ -11,11 +11,11 @@ import gymnasium
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from graphher_cli.agent.agent import torch_threads
 from graphher_cli.agent.saved_run import SavedRun
-from graphher_cli.agent.threads import torch_threads
 from graphher_cli.envs.gl import mujoco_renderers, off_screen
 from graphher_cli.envs.outcomes import OUTCOME, Outcome
-from graphher_cli.envs.tasks.drawing import GREEN, INK, DrawnEnv
+from graphher_cli.envs.tasks.common import GREEN, INK, DrawnEnv
 from graphher_cli.errors import RunFailed, UsageError
 from graphher_cli.runs.files import output_file
 from graphher_cli.video.files import gif_of, mp4_writer

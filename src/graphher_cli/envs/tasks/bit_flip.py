@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.tasks.drawing import BLUE, FAINT, GREEN, ORANGE, Canvas, DrawnEnv
+from graphher_cli.envs.tasks.common import BLUE, FAINT, GREEN, ORANGE, Canvas, DrawnEnv
 from graphher_cli.errors import UsageError
 
 MAX_BITS = 10_000

@@ -12,7 +12,7 @@ from gymnasium.utils import EzPickle
 from gymnasium_robotics.envs.fetch import MujocoFetchEnv
 from gymnasium_robotics.utils import rotations
 
-from graphher_cli.envs.tasks.drawing import node_range
+from graphher_cli.envs.tasks.common import node_range
 from graphher_cli.errors import UsageError
 from graphher_cli.scenes.graph_layout import complete_links
 

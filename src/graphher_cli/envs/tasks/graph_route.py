@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.tasks.drawing import BLUE, FAINT, GREEN, INK, ORANGE, Canvas, DrawnEnv, node_range
+from graphher_cli.envs.tasks.common import BLUE, FAINT, GREEN, INK, ORANGE, Canvas, DrawnEnv, node_range
 
 NEAREST = 3
 DETOUR = (1.0, 1.5)  # an edge's weight over its length

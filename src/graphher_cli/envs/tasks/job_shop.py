@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.tasks.drawing import node_range
+from graphher_cli.envs.tasks.common import node_range
 from graphher_cli.errors import UsageError, suggest
 
 try:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.tasks.drawing import (
+from graphher_cli.envs.tasks.common import (
     BLUE,
     FAINT,
     GREEN,

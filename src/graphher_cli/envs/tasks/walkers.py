@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.tasks.drawing import BLUE, FAINT, INK, ORANGE, Canvas, DrawnEnv, per_node_action
+from graphher_cli.envs.tasks.common import BLUE, FAINT, INK, ORANGE, Canvas, DrawnEnv, per_node_action
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.scenes.body_layout import read_body
 

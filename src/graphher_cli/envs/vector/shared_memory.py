@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from graphher_cli.envs.vector.base import EnvFns, SlotVecEnv, common_space
+from graphher_cli.envs.vector.in_process import EnvFns, SlotVecEnv, common_space
 from graphher_cli.envs.vector.slot import ObservationRows, StepResult
 from graphher_cli.envs.vector.worker import Worker, encode_step, receive_message
 from graphher_cli.errors import RunFailed, UsageError

@@ -9,9 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
-from graphher_cli.spaces.casting import cast
-from graphher_cli.spaces.record_layout import LEAF_TYPES, read_nested, write_nested
 from graphher_cli.spaces.records import RecordSpace, record_dtype
+from graphher_cli.spaces.values import LEAF_TYPES, cast, read_nested, write_nested
 
 Info = dict[str, Any]
 # The reward, whether the episode ended, the step's info, and the info of the reset that followed, if any.

@@ -1,1 +1,0 @@
-"""From command-line arguments, through Hydra, to typed settings."""
