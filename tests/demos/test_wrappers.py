@@ -37,11 +37,11 @@ class Cart(gymnasium.Env):
         return {"state": self.state.astype(np.float32), "clock": np.float32([self.time])}
 
 
-gymnasium.register("Cart-v0", Cart, max_episode_steps=8)
+gymnasium.register("WrappedCart-v0", Cart, max_episode_steps=8)
 
 
 def cart(**kwargs):
-    return gymnasium.make("Cart-v0", disable_env_checker=True, **kwargs)
+    return gymnasium.make("WrappedCart-v0", disable_env_checker=True, **kwargs)
 
 
 class Steering:
@@ -161,6 +161,6 @@ def test_without_hindsight_a_demonstrated_crash_is_charged_as_a_real_one():
         "tolerance": 0.01,
     }
     write_dataset("set", cart(crashes=True), lambda _: np.float32([2]), episodes=1)
-    task = ["env.id=Cart-v0", "env.kwargs.crashes=true", f"env.goal={goal}".replace("'", ""), "scene=null"]
+    task = ["env.id=WrappedCart-v0", "env.kwargs.crashes=true", f"env.goal={goal}".replace("'", ""), "scene=null"]
     with check(Request.parse([*task, "buffer=replay", "algo.gamma=0.9", "demos.source=set"]).draft()) as checked:
         assert checked.demonstrations.returns.tolist() == pytest.approx([-2 - 1 / (1 - 0.9)])
