@@ -9,12 +9,12 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat
 
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
-from graphher_cli.cli.stdout import print_result
 from graphher_cli.config.sections import Section
 from graphher_cli.config.settings import Episodes, Seed
 from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.runs.files import to_json
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.stdout import print_result
 
 EXPORT_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 
