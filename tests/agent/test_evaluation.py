@@ -104,6 +104,25 @@ class Biased(gymnasium.ObservationWrapper):
         return observation + self.bias
 
 
+class Jittered(gymnasium.ObservationWrapper):
+    """It draws from its space's generator, or from a new one each time."""
+
+    def __init__(self, env, from_space):
+        super().__init__(env)
+        self.noise = gymnasium.spaces.Box(0, 1, (1,)) if from_space else None
+
+    def observation(self, observation):
+        self.last = self.noise.sample() if self.noise else np.random.default_rng().normal()
+        return observation + self.last
+
+
+@pytest.mark.parametrize("from_space", [True, False])
+def test_noise_from_any_generator_is_no_memory(from_space):
+    check_wrappers(env := Jittered(Robot("seeded"), from_space))
+    with pytest.raises(UsageError, match="wrapper VisitBonus "):
+        check_wrappers(Jittered(VisitBonus(env.env), from_space))
+
+
 def check_wrappers(env):
     require_stateless_wrappers(env, lambda: (env.reset(seed=0), env.step(np.ones(1, np.float32))))
 

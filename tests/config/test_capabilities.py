@@ -1,4 +1,4 @@
-"""The table of capabilities tells the truth, and a user's algorithm needs no line in it."""
+"""Each option's `component` tells the truth, and a user's algorithm needs none."""
 
 import subprocess
 import sys
@@ -9,8 +9,11 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from tiny_runs import resume, same_weights, tiny, trained, weights
 
 import graphher_cli
-from graphher_cli.config import constructors
-from graphher_cli.config.capabilities import ALGORITHMS, POLICIES, TABLES, descriptions
+from graphher_cli.config import constructors, draft
+from graphher_cli.config.capabilities import ALGORITHMS, POLICIES, TABLES
+from graphher_cli.config.choices import SpaceFacts
+from graphher_cli.config.composer import Composer
+from graphher_cli.config.request import Request
 from graphher_cli.errors import UsageError
 
 MODULE = """
@@ -37,12 +40,31 @@ def my_module(monkeypatch):
 
 
 @pytest.mark.parametrize("group", TABLES)
-def test_each_line_has_a_yaml_file(group):
-    assert set(descriptions(group)) == {"auto", *TABLES[group]}
+def test_each_option_is_named_after_its_file(group):
+    composer = Composer()
+    assert [composer.compose([f"{group}={name}"])[group].name for name in TABLES[group]] == list(TABLES[group])
+
+
+def test_a_class_that_the_name_does_not_select_is_refused():
+    with pytest.raises(UsageError, match="selects another class"):
+        Request.parse(["algo=td3", "algo.component.target=mine.Mine"]).draft()
+
+
+def test_a_new_bundled_option_takes_the_tuning_of_the_one_that_it_extends(monkeypatch):
+    Path("more/algo").mkdir(parents=True)
+    Path("more/algo/new.yaml").write_text("defaults: [ddpg, _self_]\nname: new\n")
+    monkeypatch.setitem(ALGORITHMS, "new", ALGORITHMS["ddpg"])
+    monkeypatch.setattr(draft, "lineage", lambda _, name: [name, "ddpg"] if name == "new" else [name])
+    facts = SpaceFacts("continuous", goals=True, graph=False, has_layout=False)
+    new, base = (
+        Request.parse(["--config-dir=more", f"algo={name}"]).draft().settings(facts).as_config()
+        for name in ("new", "ddpg")
+    )
+    assert new == base | {"algo": base["algo"] | {"name": "new"}} and new["tuning"] == "fetch_reach_her_ddpg_mlp"
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_each_line_agrees_with_its_class(name):
+def test_each_component_agrees_with_its_class(name):
     cls, row = constructors.algorithm_class(name), ALGORITHMS[name]
     assert issubclass(cls, OnPolicyAlgorithm) == row.on_policy
     assert all(policy.alias in cls.policy_aliases for policy in POLICIES.values())

@@ -127,6 +127,26 @@ def test_a_reward_that_only_rounding_has_changed_is_taken():
     assert filled_buffer(limited(Rim()), 40).size() == 40
 
 
+class Sensed(Puck):
+    """It stays near the rim of its goal, and pays for a position that is `error` off the one that it reports."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error = error
+
+    def step(self, action):
+        self.at = self.goal + np.float32([self.np_random.uniform(0.05, 0.15), 0])
+        paid = float(self.compute_reward(self.at + np.float32([self.error(self.np_random), 0]), self.goal, {}))
+        return self.observe(), paid, False, False, {}
+
+
+def test_a_sensors_noise_is_taken_but_another_tolerance_is_refused():
+    buffer = filled_buffer(limited(Sensed(lambda random: random.normal(0, 0.003))), 1000)
+    assert buffer.size() == 1000 and min(buffer.contract.facts.noisy_episodes) > 3
+    with pytest.raises(UsageError, match="disagrees with step"):
+        filled_buffer(limited(Sensed(lambda _: 0.005)), 1000)
+
+
 class UnflaggedProgress(Progress):
     success_key = None
 

@@ -37,7 +37,7 @@ from graphher_cli.spaces.keys import (
     TASK_CHANGED,
 )
 
-SEARCHED_ROWS = 256  # for copies of the goal
+SEARCHED_ROWS = 256  # The stored rows in which copies of the goal are looked for.
 
 
 class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
@@ -121,8 +121,8 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
 
     def _build(self, seed: int) -> None:
         contract = GoalContract(None, self.ends_on_success, self.keep_extra_reward, self.success_key)
-        if self.objects.credit_within:  # The learner's goals must be held, and the rest of its reward is costs.
-            contract = GoalContract(None, False, True, self.success_key)
+        if self.objects.credit_within:  # Objects must stay at their goals, and shaping costs count under any goal.
+            contract = GoalContract(None, ends_on_success=False, keep_extra_reward=True, success_key=self.success_key)
         helpers = () if self.relay is None else (self.relay,)
         self.reward_model = Rewards(contract, self.observation_space[ACHIEVED_GOAL], self.objects, helpers, self.gamma)
         self.selection = GoalSelection(self.goal_selection_strategy, self.horizon)
@@ -158,7 +158,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         self.contract.reference = None
 
     def check_env(self, env: gymnasium.Env) -> None:
-        """Ends the check of `env` that its first episodes began. It resets the env, but takes no step."""
+        """Refuses goal functions that hindsight cannot use, once some episodes are stored. It only resets `env`."""
         if not self.contract.facts.reward_follows_goal:
             raise UsageError(
                 "compute_reward gives the same reward whether or not the goal is reached, so hindsight has "

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from graphher_cli.config.yaml_files import read_unresolved
+from graphher_cli.errors import UsageError
 
 CONF = Path(str(files("graphher_cli.conf")))
 GROUPS = ("env", "buffer", "algo", "policy", "logger", "experiment")
@@ -54,17 +55,26 @@ def descriptions(group: str) -> dict[str, str]:
     }
 
 
-def _component(group: str, name: str) -> dict[str, Any]:
-    """An option's `component`, laid over those of the options in its defaults list."""
-    values = read_unresolved(CONF / group / f"{name}.yaml")
-    inherited: dict[str, Any] = {}
-    for base in values.get("defaults", ()):
-        inherited |= {} if base == "_self_" else _component(group, base)
-    return inherited | values.get(group, values).get(COMPONENT, {})
+def lineage(group: str, name: str) -> list[str]:
+    """A bundled option's name, and then those of the options that it extends through its defaults list."""
+    bases = [base for base in read_unresolved(CONF / group / f"{name}.yaml").get("defaults", ()) if base != "_self_"]
+    return [name, *(ancestor for base in reversed(bases) for ancestor in lineage(group, base))]
+
+
+def _row(group: str, name: str, row: Any) -> Any:
+    """An option's `component`, laid over those of the options that it extends."""
+    component: dict[str, Any] = {}
+    for option in reversed(lineage(group, name)):
+        values = read_unresolved(CONF / group / f"{option}.yaml")
+        component |= values.get(group, values).get(COMPONENT, {})
+    try:
+        return row(**component)
+    except TypeError:
+        raise UsageError(f"conf/{group}/{name}.yaml needs a `component` with {', '.join(row._fields)}.") from None
 
 
 def _table(group: str, row: Any) -> dict[str, Any]:
-    return {name: row(**_component(group, name)) for name in descriptions(group) if name != AUTO}
+    return {name: _row(group, name, row) for name in descriptions(group) if name != AUTO}
 
 
 ALGORITHMS: dict[str, Algorithm] = _table("algo", Algorithm)

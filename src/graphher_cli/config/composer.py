@@ -49,6 +49,16 @@ def updates_per_step(ratio: float, *, _parent_: DictConfig) -> int:
         return 1  # The typed settings will say what is wrong with train_freq.
 
 
+def _drop_component(group: str, section: Config) -> None:
+    """Takes out what says which class an option is. One that its `name` does not select would silently not run."""
+    target, named = (section.pop(COMPONENT, None) or {}).get("target"), TABLES[group].get(str(section.get("name")))
+    if target and named and target != named.target and "_target_" not in section:
+        raise UsageError(
+            f"{group}.component names {target}, but {group}.name={section['name']} selects another class. Give a "
+            "bundled option its file's name as `name`. For an algorithm outside the package, use algo._target_."
+        )
+
+
 class Composer:
     """Composes configs with a Hydra loader of its own, so it needs no `initialize` and works inside jobs."""
 
@@ -125,6 +135,6 @@ class Composer:
             if not isinstance(values.get(group), dict):
                 raise UsageError(f"'{group}' must hold keys and values. To pick an option, pass {group}=NAME.")
         for group in TABLES:
-            values[group].pop(COMPONENT, None)  # It says what the option is, and is no argument of its class.
+            _drop_component(group, values[group])
         Settings.checked_keys(values)
         return dict(values)

@@ -58,7 +58,7 @@ def algorithm_class(name: str, target: str | None = None) -> Any:
 
 
 def bundled_algorithm(name: str, target: str | None) -> str:
-    """The row of `ALGORITHMS` that says what an algorithm can do: its own, or that of its nearest base class."""
+    """The name in `ALGORITHMS` that says what an algorithm can do: its own, or that of its nearest base class."""
     if name in ALGORITHMS:
         return name
     rows = {algorithm_class(row): row for row in ALGORITHMS}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-from graphher_cli.config.capabilities import AUTO, TABLES
+from graphher_cli.config.capabilities import AUTO, COMPONENT, TABLES, lineage
 from graphher_cli.config.choices import Choices, SpaceFacts, fill_auto
 from graphher_cli.config.composer import Composer, Config
 from graphher_cli.config.sections import Section
@@ -40,6 +40,7 @@ class Draft:
         self._groups: Any = composed.hydra.runtime.choices
         self._named = _named_choices(self.config)
         self._tunings = composer.options("tuned")
+        self._tuned_like = Choices(*map(self._tuned_ancestor, Choices._fields, self._named))
         self._composed = {tuple(overrides): self.config}
 
     def choices(self, facts: SpaceFacts) -> Choices:
@@ -47,7 +48,8 @@ class Draft:
         names = (f"({'|'.join(TABLES[group])})" for group in Choices._fields)
         pattern = "_".join([re.escape(self.env.name), *names])
         tuned = [Choices(*match.groups()) for name in self._tunings if (match := re.fullmatch(pattern, name))]
-        return fill_auto(self._named, facts, tuned)
+        like = fill_auto(self._tuned_like, facts, tuned)
+        return Choices(*(filled if name == AUTO else name for name, filled in zip(self._named, like, strict=True)))
 
     def chosen(self, facts: SpaceFacts, scene: Scene | None = None) -> Config:
         """The config with the files of its choices and the tuning for `scene`, but not the scene's own pieces."""
@@ -57,10 +59,13 @@ class Draft:
         # On a goal env `replay` is the control for `her`, and takes its config so that they differ in hindsight alone.
         control = facts.goals and chosen.buffer == "replay" and self._groups.get("buffer") in (AUTO, "replay")
         if control := control and not self._has_own_tuning(chosen):
-            overrides += ["buffer=her", "buffer.name=replay"]
+            overrides += ["buffer=her", "buffer.name=replay", f"~buffer.{COMPONENT}"]
+        like = Choices(*map(self._tuned_ancestor, Choices._fields, chosen))
+        if like != chosen and "tuned" in self._groups:
+            overrides = [f"tuned/any={'_'.join(like)}", f"tuned={self.env.name}_{'_'.join(like)}", *overrides]
         config = self._compose(overrides)
         if scene and "tuned/scene" in self._groups and str(config.get("tuning") or "any/").startswith("any/"):
-            option = f"{chosen.algo}_{chosen.policy}"
+            option = f"{like.algo}_{like.policy}"
             option = option if option in self.composer.options("tuned/scene") else "any"
             config = self._compose([f"tuned/scene={option}", *overrides])
         return _without_hindsight(config) if control else config
@@ -78,6 +83,13 @@ class Draft:
             setattr(settings.logger.wandb, key, getattr(settings.logger.wandb, key) or name)
         return settings
 
+    def _tuned_ancestor(self, group: str, name: str) -> str:
+        """The option whose tuning files apply: this one or, if no file names it, the nearest that it extends."""
+        if name == AUTO:
+            return name
+        options, files = lineage(group, name), [*self._tunings, *self.composer.options("tuned/any")]
+        return next((one for one in options[:-1] if any(f"_{one}_" in f"_{file}_" for file in files)), options[-1])
+
     def _has_own_tuning(self, chosen: Choices) -> bool:
         name = "_".join(chosen)
         return f"{self.env.name}_{name}" in self._tunings or name in self.composer.options("tuned/any")
@@ -89,7 +101,7 @@ class Draft:
 
 
 def seen_through(facts: SpaceFacts, scene: Scene | None) -> SpaceFacts:
-    """The facts behind a scene's pieces. With several objects, those decide whether the policy gets a graph."""
+    """`facts` as the policy meets them. With several objects, the scene decides whether it gets a graph."""
     return facts._replace(graph=not scene.objects.focus, has_layout=True) if scene and scene.objects else facts
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from graphher_cli.errors import GraphTooLarge, UsageError
 
 TRAINING, EVALUATION, PROBING, RECORDING = range(4)  # Independent streams of seeds.
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+NO_STATE = (gymnasium.Env, gymnasium.Space, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def episode_seed(seed: int, stream: int, env: int, episode: int) -> int:
@@ -62,7 +62,7 @@ def require_stateless_wrappers(env: gymnasium.Env, play: Callable[[], object]) -
     """Refuses a wrapper whose observations or rewards depend on earlier episodes, as with running statistics.
 
     No run could save that state, and evaluation would have a state of its own. `play` must reset `env` with one fixed
-    seed and take one fixed step. It is called twice, unless all wrappers are ours or those of `gymnasium.make`.
+    seed and take one fixed step. It is called three times, unless all wrappers are ours or those of `gymnasium.make`.
     """
     wrappers = []
     while isinstance(env, gymnasium.Wrapper):
@@ -72,11 +72,15 @@ def require_stateless_wrappers(env: gymnasium.Env, play: Callable[[], object]) -
     # Gymnasium's own are known by their switch, also around an env that does not repeat itself.
     found = [wrapper for wrapper in wrappers if getattr(wrapper, "update_running_mean", False)]
     if wrappers and not found:
-        first, second = (_trace(wrappers, play) for _ in range(2))
-        for wrapper, before, after in zip(wrappers, first, second, strict=True):
-            same_inputs, same_outputs, same_state = (one == other for one, other in zip(before, after, strict=True))
-            is_random = any(isinstance(value, GENERATORS) for value in vars(wrapper).values())
-            found += [wrapper] if same_inputs and not (same_outputs or same_state or is_random) else []
+        before = [_state(wrapper) for wrapper in wrappers]
+        first, second = _trace(wrappers, play), _trace(wrappers, play)
+        with contextlib.ExitStack() as stack:
+            for wrapper, state in zip(wrappers, before, strict=True):
+                stack.enter_context(_rewound(wrapper, state))
+            rewound = _trace(wrappers, play)
+        # Noise also differs from play to play, but putting the attributes back does not repeat it.
+        traces = zip(wrappers, first, second, rewound, strict=True)
+        found = [wrapper for wrapper, one, two, again in traces if one == again and one[0] == two[0] and one != two]
     if found:
         raise UsageError(
             f"The wrapper {type(found[0]).__name__} changes observations or rewards by what it has seen in earlier "
@@ -85,15 +89,32 @@ def require_stateless_wrappers(env: gymnasium.Env, play: Callable[[], object]) -
         )
 
 
-def _trace(wrappers: list[Any], play: Callable[[], object]) -> list[tuple[list[bytes], list[bytes], list[bytes]]]:
-    """What each wrapper was given during `play`, what it gave, and its attributes afterwards."""
+def _state(wrapper: Any) -> dict[str, bytes]:
+    """A wrapper's attributes, apart from its env and its sources of random numbers."""
+    return {name: _pickled(value) for name, value in vars(wrapper).items() if not isinstance(value, NO_STATE)}
+
+
+@contextlib.contextmanager
+def _rewound(wrapper: Any, state: dict[str, bytes]) -> Iterator[None]:
+    """Gives a wrapper copies of the attributes that it had at `state`, for the block."""
+    own, now = dict(vars(wrapper)), _state(wrapper)
+    for name in now.keys() - state.keys():
+        delattr(wrapper, name)
+    vars(wrapper).update({name: pickle.loads(old) for name, old in state.items() if old and old != now.get(name)})
+    try:
+        yield
+    finally:
+        vars(wrapper).update(own)
+
+
+def _trace(wrappers: list[Any], play: Callable[[], object]) -> list[list[list[bytes]]]:
+    """What each wrapper was given during `play`, and what it gave."""
     random.seed(0)  # A wrapper may draw noise from the global generators.
     np.random.seed(0)
     with contextlib.ExitStack() as stack:
         calls = [[stack.enter_context(_recorded(layer)) for layer in (one.env, one)] for one in wrappers]
         play()
-    states = [[_pickled(value) for name, value in vars(one).items() if name != "env"] for one in wrappers]
-    return [(given, gave, state) for (given, gave), state in zip(calls, states, strict=True)]
+    return calls
 
 
 @contextlib.contextmanager

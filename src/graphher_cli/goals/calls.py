@@ -36,6 +36,7 @@ class Facts:
     reward_range: list[float] = field(default_factory=lambda: [np.inf, -np.inf])
     worst_extra: float = 0.0  # The lowest mean, over an episode, of the rewards that no goal changes.
     rewards_outdated: bool = False  # A curriculum may have changed compute_reward since the rows were stored.
+    noisy_episodes: list[int] = field(default_factory=lambda: [0, 0])  # Noise made the env pay [less, more] in them.
     # Endings
     success_key: str | None = None
     ended_at_goal: bool = False  # An episode terminated on a success.

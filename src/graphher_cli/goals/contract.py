@@ -18,6 +18,8 @@ from graphher_cli.goals.live_state import Reference, live_state_error
 INSPECTED_STEPS = 200  # Until then, the functions are tested after every step and called step by step on every episode.
 CHECKED_RESETS = 16
 ROUNDING = 1e-3  # of the distance between two goals: how far storing them as float32 may be taken to move them
+NOISE = 0.2  # The same for a sensor's noise, where the env pays for the true state.
+ONE_SIDED = 12  # Noise errs both ways. An error that goes one way only in this many episodes is a fault.
 FAR = 1000  # times the way to a goal
 SMALL_BYTES = 1024  # An open episode keeps arrays up to this size from info without asking if they are needed.
 
@@ -166,13 +168,16 @@ class GoalContract:
         paid, computed = self._as_paid(steps, observed.infos)
         gaps = self._gaps(paid, computed)
         differs = ~close(steps.rewards, computed)
-        rounded = self._tipped_by_rounding(paid, steps.rewards, differs)
+        rounded = self._tipped(paid, steps.rewards, differs, ROUNDING)
+        noisy = self._tipped(paid, steps.rewards, differs & ~rounded & (not self._keep_extra_reward), NOISE)
         penalised = steps.terminated & differs & (steps.rewards < computed)
-        ended_at_goal = self._learn_endings(steps, paid, gaps, ~rounded, bool(penalised[-1]))
+        ended_at_goal = self._learn_endings(steps, paid, gaps, ~(rounded | noisy), bool(penalised[-1]))
 
         # What a crash adds belongs to the step under every goal, as does any difference if the user says so.
         is_extra = differs & (self._keep_extra_reward | penalised | (steps.terminated & (ended_at_goal is False)))
-        if (wrong := differs & ~is_extra & ~rounded).any():
+        wrong = differs & ~is_extra & ~rounded
+        errors = np.where(wrong, steps.rewards - computed, 0)
+        if wrong.any() and not (noisy[wrong].all() and self._may_be_noise(errors)):
             raise self._mismatch_error(wrong, steps.rewards, computed)
         extra = np.where(is_extra, steps.rewards - computed, 0)
         self._learn_ranges(steps, np.concatenate([computed, computed + gaps]), extra, ended_at_goal)
@@ -200,12 +205,20 @@ class GoalContract:
         goals.put(moved, steps.next_desired.take(moved))
         return query._replace(desired=goals), rewards
 
-    def _tipped_by_rounding(self, query: Query, rewards: np.ndarray, differs: np.ndarray) -> np.ndarray:
-        """Which of the rewards that differ would be right if their goal were a hair nearer or further."""
+    def _may_be_noise(self, errors: np.ndarray) -> bool:
+        """Counts an episode's small errors of reward, and says whether those so far can be put down to noise."""
+        sides = [bool((errors < 0).any()), bool((errors > 0).any())]
+        counts = self.facts.noisy_episodes = np.add(self.facts.noisy_episodes, sides).tolist()
+        is_constant = not all(sides) and np.count_nonzero(errors) > max(0.75 * len(errors), 4)
+        is_live = self.reference is not None and self.reference.changed_state(self._calls)
+        return not (is_constant or is_live or (max(counts) >= ONE_SIDED and not min(counts)))
+
+    def _tipped(self, query: Query, rewards: np.ndarray, differs: np.ndarray, share: float) -> np.ndarray:
+        """Which of the rewards that differ would be right if their goal were this `share` nearer or further."""
         rounded = np.zeros(len(rewards), bool)
         if differs.any() and query.desired.values.dtype.kind == "f":
             odd = query.take(np.flatnonzero(differs))
-            goals = (odd.achieved.toward(odd.desired, 1 + change) for change in (-ROUNDING, ROUNDING))
+            goals = (odd.achieved.toward(odd.desired, 1 + change) for change in (-share, share))
             bounds = self._calls.rewards(odd.under(*goals)).reshape(2, -1)
             rounded[differs] = close(rewards[differs].clip(bounds.min(0), bounds.max(0)), rewards[differs])
         return rounded
@@ -214,7 +227,7 @@ class GoalContract:
         """Which rewards `compute_reward` does not explain, endings apart, and what it gives for each step."""
         paid, computed = self._as_paid(steps, np.array(steps.infos))
         differs = ~close(steps.rewards, computed) & ~steps.terminated
-        return differs & ~self._tipped_by_rounding(paid, steps.rewards, differs), computed
+        return differs & ~self._tipped(paid, steps.rewards, differs, ROUNDING), computed
 
     def _mismatch_error(self, wrong: np.ndarray, real: np.ndarray, computed: np.ndarray) -> UsageError:
         step = int(wrong.argmax())

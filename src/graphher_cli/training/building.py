@@ -101,7 +101,8 @@ def build_envs(
 ) -> EpisodeTracker:
     """The training envs, in this process or in workers. If `first` is given, env 0 is that one."""
     variants = settings.env.per_env_kwargs or [{}]
-    gamma = None if BUFFERS[settings.buffer.name].hindsight else settings.algo.gamma  # Hindsight charges by itself.
+    # A hindsight buffer makes early endings costly itself, under every goal.
+    gamma = None if BUFFERS[settings.buffer.name].hindsight else settings.algo.gamma
 
     def build(index: int) -> gymnasium.Env:
         kwargs = variants[index % len(variants)]

@@ -27,7 +27,7 @@ from graphher_cli.training.building import wrap_for_training
 ENOUGH_STEPS = 100
 ENOUGH_EPISODES = 2
 MAX_STEPS_WITH_LIMIT = 1000  # An env with a time limit need not be run to that limit.
-REPEATED_STEPS = 3  # The first step is played again, to see whether the env and its wrappers follow the seed.
+REPEATED_STEPS = 4  # The first step is played again, to see whether the env and its wrappers follow the seed.
 SHARING_TEST_STEPS = 8  # The evaluator plays these, to see whether its env is apart from the training envs.
 GYM_API = "reset must take seed and options and give (observation, info), and step must give five values."
 WRONG_API = re.compile(r"cannot unpack|values to unpack|unexpected keyword argument '(seed|options)'")
