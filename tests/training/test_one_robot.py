@@ -1,5 +1,7 @@
 """Envs that all drive one robot, or one simulator."""
 
+import gymnasium
+import numpy as np
 import pytest
 from tiny_runs import (
     assert_logs_agree,
@@ -54,6 +56,16 @@ def test_no_step_spans_an_evaluation_however_the_robot_resets(start, buffer, alg
     variant = "eval.variants={again:{}}"
     run = trained("run", tiny("Robot", buffer, algo, "n_envs=1", TRAINS, f"env.kwargs.start={start}", variant))
     assert (ROBOT.jumps, len(evaluated_steps(run))) == (0, 3)
+
+
+def coarse(env):
+    return gymnasium.wrappers.TransformObservation(env, np.zeros_like, env.observation_space)
+
+
+def test_a_robot_whose_sensor_shows_no_motion_is_waited_for():
+    sensor = f"env.wrappers=[{{_target_:{__name__}.coarse}}]"
+    assert evaluated_steps(trained("run", ONE, TRAINS, "env.kwargs.start=home", sensor)) == [45, 85, 120]
+    assert ROBOT.jumps == 0
 
 
 @pytest.mark.slow

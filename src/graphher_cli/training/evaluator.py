@@ -83,7 +83,9 @@ class Evaluator:
             *expected, expected_last = self._random_steps()
             again = self._random_steps()
             repeats = all(map(data_equivalence, expected, itertools.islice(again, len(expected))))
-        if not repeats:  # It ignores its seed, as a real robot does.
+        # A reset shows only if the steps have led away from the start, which a coarse sensor may not see.
+        has_moved = not any(data_equivalence(expected[0], late) for late in (expected[-1], expected_last))
+        if not (repeats and has_moved):  # A real robot, for one, ignores its seed.
             self._waits = _may_share_first_env(settings)
             return
         reset_training_envs()
@@ -101,7 +103,7 @@ class Evaluator:
             random.seed(step)  # Some envs draw from the global generators.
             np.random.seed(step)
             if not step:
-                observation = envs.reset()
+                yield (observation := envs.reset())
             action = random_action(envs.action_space, envs.observation_space, first_env(observation))
             observation = envs.step(np.array([action]))[0]
             yield observation
