@@ -80,6 +80,10 @@ PURE = {
     "weight decay": lambda self, batch, a: sum(parameter.square().sum() for parameter in self.actor.parameters()),
     "noise": lambda self, batch, a: (a * torch.rand_like(a) + functional.dropout(a)).mean(),
     "in place": in_place,
+    "an infinite slope": lambda self, batch, a: (
+        a.clamp(min=0).sqrt().mean() + torch.minimum(a, torch.zeros_like(a)).neg().sqrt().mean()
+    ),
+    "ties": lambda self, batch, a: torch.minimum(a, a.detach()).sum() + (a - a.detach()).clamp(0, 1).sum(),
 }
 
 
@@ -168,6 +172,46 @@ def test_nothing_that_a_loss_keeps_or_reads_is_frozen(term, monkeypatch):
         return model.policy.state_dict(), logged, model.weight, model.history, model.mean
 
     torch.testing.assert_close(run(True), run(None), atol=1e-5, rtol=1e-3)
+
+
+class Options:
+    weight = 1.0
+
+
+def weigh(model, weight):
+    model.weight, model.weights = weight, torch.full((2,), weight)
+    if weight > 1:
+        model.options.weight = weight
+
+
+# Each term is with the number of traces that it needs, for the weights 1 to 5.
+SCHEDULED = {
+    "a factor": (lambda self, batch, a: self.weight * a.mean() + a.sum() / int(self.weight), 1),
+    "named arguments": (lambda self, batch, a: a.clamp(max=self.weight / 30).add(a, alpha=self.weight).sum(), 1),
+    "no rule": (lambda self, batch, a: torch.where(a > self.weight / 30, a, functional.dropout(a, 0.1)).sum(), 1),
+    "a new tensor": (lambda self, batch, a: (self.weights * a).mean(), 1),
+    "a default on a class": (lambda self, batch, a: self.options.weight * a.mean(), 1),
+    "item": (lambda self, batch, a: self.weight * batch.rewards.mean().item() * a.mean(), 1),
+    "a branch": (lambda self, batch, a: self.weight * (a.mean() if self.weight % 2 else a.square().sum()), 2),
+    "a shape": (lambda self, batch, a: a[: 2 + int(self.weight > 2)].mean(), 2),
+}
+
+
+@pytest.mark.parametrize("case", SCHEDULED)
+def test_a_weight_that_changes_at_every_update_needs_no_new_trace_and_gives_what_one_would(case):
+    def run(fast_losses, afresh=False):
+        model, logged = with_term(SCHEDULED[case][0], options=Options(), fast_losses=fast_losses), []
+        for weight in range(1, 6):
+            weigh(model, float(weight))
+            model._replayer = None if afresh else model._replayer  # as after resuming
+            trained(model, 1)
+            logged.append(model.logger.name_to_value["train/added"])
+        return (model.policy.state_dict(), logged), model._replayer
+
+    found, replayer = run(True)
+    assert len(replayer._traces) == SCHEDULED[case][1] and bool(replayer.refusal) == (case == "item")
+    torch.testing.assert_close(found, run(True, afresh=True)[0], atol=0, rtol=0)
+    torch.testing.assert_close(found, run(None)[0], atol=1e-5, rtol=1e-3)
 
 
 def clip_in_step(optimizer, *_):

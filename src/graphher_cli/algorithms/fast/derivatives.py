@@ -20,7 +20,15 @@ Rule = Callable[..., tuple[Any, ...]]
 
 def _clamp(a: Array, min: Array = -math.inf, max: Array = math.inf) -> tuple[Any, ...]:
     y = np.minimum(np.maximum(a, min), max)
-    return y, lambda g: g * (y == a)
+    return y, lambda g: np.where(y == a, g, 0)  # `g` may be infinite where it is cut off, as after a square root.
+
+
+def _minimum(a: Array, b: Array) -> tuple[Any, ...]:
+    def share(own: Array, other: Array, g: Array) -> Array:
+        """In a tie, each operand gets half of the gradient."""
+        return np.where(own > other, 0, np.where(own == other, g / 2, g))
+
+    return np.minimum(a, b), partial(share, a, b), partial(share, b, a)
 
 
 def _sum(a: Array, dim: Any = None, keepdim: Any = False) -> tuple[Any, ...]:
@@ -87,18 +95,13 @@ RULES: dict[str, Rule] = {
     "log": lambda a: (np.log(a), lambda g: g / a),
     "tanh": lambda a: (y := np.tanh(a), lambda g: g * (1 - y * y)),
     "atanh": lambda a: (np.arctanh(a), lambda g: g / (1 - a * a)),
-    # In a tie, each operand gets half of the gradient.
-    "minimum": lambda a, b: (
-        np.minimum(a, b),
-        lambda g: g * np.heaviside(b - a, 0.5),
-        lambda g: g * np.heaviside(a - b, 0.5),
-    ),
     "reshape": lambda a, *shape: (a.reshape(*shape), lambda g: g.reshape(a.shape)),
     "detach": lambda a: (a,),
     "sort": lambda a: (np.sort(a),),
     # The networks' outputs are laid out column by column, and NumPy is quickest when its operands agree.
     "randn_like": lambda a: (np.asarray(torch.randn(a.shape).numpy(), order="F"),),
     "clamp": _clamp,
+    "minimum": _minimum,
     "sum": _sum,
     "mean": _mean,
     "mse_loss": _mse_loss,

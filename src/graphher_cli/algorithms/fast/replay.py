@@ -1,6 +1,7 @@
 """Traces a model's losses with the kernels in place of its networks, and replays them for as long as that is right."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -18,9 +19,8 @@ from torch import Tensor
 from graphher_cli.algorithms.fast.kernels import can_execute
 from graphher_cli.algorithms.fast.networks import can_record
 from graphher_cli.algorithms.fast.passes import Parts, Room, Workspace, pick, sample
-from graphher_cli.algorithms.fast.program import Program
 from graphher_cli.algorithms.fast.steps import is_dense
-from graphher_cli.algorithms.fast.tracing import Traced, Tracer, Untraceable
+from graphher_cli.algorithms.fast.tracing import Traced, Tracer, Untraceable, unobserved
 from graphher_cli.algorithms.fast.vetting import Reach, hook_tables, torch_is_observed
 from graphher_cli.algorithms.minibatch import Loss, Minibatch
 from graphher_cli.policies import gnn
@@ -29,6 +29,7 @@ from graphher_cli.spaces.graphs import row_shape
 NETWORKS = ("actor", "actor_target", "critic", "critic_target", "q_net", "q_net_target")
 CRITICS = (ContinuousCritic, tqc.Critic, gnn.GraphCritic)
 GAUSSIAN_ACTORS = (sac.Actor, tqc.Actor, gnn.GaussianGraphActor)
+KEPT_TRACES = 4  # A loss may take turns between a few branches or batch sizes.
 
 
 def _parts(module: Any) -> Parts | None:
@@ -49,7 +50,7 @@ class StandIn:
     """Takes the place of an actor, a critic or a Q-network in a trace. `run` gives the outputs of some `Parts`."""
 
     def __init__(self, module: Any, run: Callable[..., list[Tensor]]) -> None:
-        self._kind, self._run, self.parameters = type(module), run, module.parameters
+        self._kind, self._run, self.parameters = type(module), partial(unobserved, run), module.parameters
         self._parts: Any = _parts(module)
 
     def __call__(self, inputs: Any, actions: Any = None, deterministic: bool = False) -> Any:
@@ -69,7 +70,7 @@ class StandIn:
 
     def action_log_prob(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """A Gaussian actor's sampled actions, and their log-probabilities."""
-        actions, log_prob = self._run(self._parts, inputs, None, sampled=True)
+        actions, log_prob = self._run(self._parts, inputs, None, True)
         if getattr(self._parts.networks[0], "per_node", False):  # A graph's log-probability is the mean of its nodes'.
             _, graph_of_node, n_nodes = inputs.structure
             log_prob = torch.zeros(len(n_nodes)).index_add(0, graph_of_node, log_prob) / n_nodes.clamp(min=1)
@@ -87,7 +88,9 @@ class Replayer:
         self._parameters = [p for module in self._modules for p in module.parameters(recurse=False)]
         self._hooks, self._reach = hook_tables(self._modules), Reach(model, "_losses", NETWORKS)
         self._are_plain, self._state = self._networks_are_plain(), self._current_state()
-        self._programs: dict[Any, Program | None] = {}
+        self._stand_ins = {name: StandIn(network, self._add_pass) for name, network in self._networks.items()}
+        self._traces: deque[tuple[Any, Tracer]] = deque(maxlen=KEPT_TRACES)  # Each is with its batch's sizes.
+        self._sizes: Any = None
         self.kept: dict[Any, Any] = {}  # what a model wants to use again for as long as its networks are unchanged
         self._rooms: list[Room] = []
         self._shared = Workspace(math.prod(row_shape(model.action_space)), model.actions_per_node)
@@ -127,47 +130,38 @@ class Replayer:
 
     def losses(self, batch: Minibatch) -> Iterator[Loss]:
         """What the model's `_losses` yields. It is traced again whenever anything that it reads has changed."""
-        if self._reach.has_changed():
-            self._reach, self._programs = Reach(self._model, "_losses", NETWORKS), {}
-        key = batch.rewards.shape, None if batch.to_clone is None else batch.to_clone.shape
-        if key not in self._programs:
-            self._programs[key] = self._trace(batch)
-        program = self._programs[key]
-        return self._model._losses(batch) if program is None else program.replay(batch)
+        sizes = batch.rewards.shape, None if batch.to_clone is None else batch.to_clone.shape
+        if self._reach.has_changed() or sizes != self._sizes:
+            self.refusal, self._sizes = self._reach.impurity or self._trace(batch, sizes), sizes
+        return self._model._losses(batch) if self.refusal else self._tracer.program.replay(batch)
 
-    def _trace(self, batch: Minibatch) -> Program | None:
-        self.refusal = self._reach.impurity
-        if self.refusal:
-            return None
-        tracer = Tracer(batch, self._shared.per_node, self._shared.gradients)
-        loads: list[Any] = []
-
-        def run(parts: Parts, inputs: Any, actions: Any, sampled: bool = False) -> list[Tensor]:
-            return tracer.unobserved(partial(self._add_pass, tracer, loads, parts, inputs, actions, sampled))
-
-        vars(self._model).update({name: StandIn(network, run) for name, network in self._networks.items()})
+    def _trace(self, batch: Minibatch, sizes: Any) -> str:
+        """Brings an earlier trace up to date, or makes a new one, and returns its refusal."""
+        vars(self._model).update(self._stand_ins)
         try:
-            return tracer.trace(self._model._losses)
-        except Exception as error:  # If the loss itself is at fault, torch will raise this again.
-            self.refusal = f"{type(error).__name__}: {error}"
-            return None
+            for own, tracer in self._traces:
+                if own == sizes and tracer.retrace(self._model._losses):
+                    self._tracer: Tracer = tracer
+                    return tracer.refusal
+            self._tracer, self._loads = Tracer(batch, self._shared.per_node, self._shared.gradients), 0
+            self._tracer.trace(self._model._losses)
+            self._traces.appendleft((sizes, self._tracer))
+            return self._tracer.refusal
         finally:
             vars(self._model).update(self._networks)
 
-    def _add_pass(
-        self, tracer: Tracer, loads: list[Any], parts: Parts, inputs: Any, actions: Any, sampled: bool
-    ) -> list[Tensor]:
+    def _add_pass(self, parts: Parts, inputs: Any, actions: Any = None, sampled: bool = False) -> list[Tensor]:
         """Adds the steps of a network's call to a trace, and returns tensors that stand for its outputs."""
+        tracer = self._tracer
         given = list(map(tracer.traced, [inputs] if isinstance(inputs, Tensor) else [*inputs[:3], *inputs.structure]))
         acted = [] if actions is None else [tracer.traced(actions)]
         if any(own.needs for own in given) or any(own.tensor.dtype != torch.float32 for own in given[:3] + acted):
             raise Untraceable("The kernels take float32 observations that need no gradient.")
         slots = tuple(own.slot for own in given)
         if slots not in tracer.known:
-            loads.append(slots)
-            if len(loads) > len(self._rooms):
+            if self._loads == len(self._rooms):
                 self._rooms.append(Room(self._shared))
-            tracer.known[slots] = self._rooms[len(loads) - 1]
+            tracer.known[slots], self._loads = self._rooms[self._loads], self._loads + 1
             tracer.add(tracer.known[slots].load, slots)
         room, tracking = tracer.known[slots], torch.is_grad_enabled()
         weights = frozenset(id(p) for part in chain(*parts) for p in part.parameters() if tracking)

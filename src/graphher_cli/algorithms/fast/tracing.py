@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from graphher_cli.algorithms.fast.derivatives import RULES, Rule, by_torch
 from graphher_cli.algorithms.fast.program import BATCH, Gradients, Program, ReplayedLoss, Step
+from graphher_cli.algorithms.fast.retracing import Call, CallLog, leaves
 from graphher_cli.algorithms.fast.vetting import CONSTANTS
 from graphher_cli.algorithms.minibatch import Loss, Minibatch
 
@@ -38,54 +39,60 @@ class Traced:
 class Tracer(TorchFunctionMode):
     """Sees every torch operation of a function that yields losses, and makes a `Program` of them.
 
-    The operations run on copies, so a trace that is given up has changed nothing.
+    The operations run on copies, so a trace that is given up has changed nothing. `refusal` then says why.
     """
 
     def __init__(self, batch: Minibatch, per_node: bool, gradients: Gradients) -> None:
         super().__init__()
-        self.program = Program(gradients)
+        self.program, self.refusal = Program(gradients), ""
         self.program.values[BATCH] = self._batch = batch
         # By a tensor's id, it holds its `Traced`, or a function that records the tensor at its first use.
         self.known: dict[Any, Any] = {}
         self._steps: list[Step] = []
-        self._error: Exception | None = None
         self._private: set[int] = set()  # the slots whose memory nothing else shares
-        self._alive: list[Any] = []  # This keeps the ids in `known` from being used again.
+        self._log = CallLog(self.program.values)
         self._offer(batch, "", {*RAGGED_FIELDS, "actions"} if per_node else RAGGED_FIELDS)
 
-    def trace(self, losses: Callable[[Minibatch], Iterator[Loss]]) -> Program:
-        """The program of `losses`. If there is none, it raises an exception, which may be of any kind."""
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            remaining = losses(self._batch)
-            while found := self._observed(partial(next, remaining, None)):
-                loss, steps = self.traced(found[0]), self._steps
-                if not loss.needs or loss.tensor.numel() != 1:
-                    raise Untraceable("A loss must be one number with a gradient.")
-                metrics = {name: self._metric(value) for name, value in found[1].items()}
-                self.program.losses.append((steps, ReplayedLoss(self.program, loss.slot), metrics))
-                self._steps = []
-        return self.program
+    def trace(self, losses: Callable[[Minibatch], Iterator[Loss]]) -> None:
+        """Makes the program of `losses`."""
+        self._run(losses, self)
 
-    def _observed(self, function: Callable[[], Any]) -> Any:
-        with self:
-            result = function()
-        if self._error is not None:
-            raise self._error
-        return result
+    def retrace(self, losses: Callable[[Minibatch], Iterator[Loss]]) -> bool:
+        """Gives the program the numbers that `losses` now uses. It returns False if more than those have changed."""
+        refusal, self.refusal = self.refusal, ""
+        self._run(losses, self._log)
+        found, self.refusal = self.refusal, refusal
+        return self._log.was_repeated() and bool(found) == bool(refusal)
 
-    def unobserved(self, function: Callable[[], Any]) -> Any:
-        """Calls a function that adds its own steps, from within the code that is being traced."""
-        return handle_torch_function(operator.call, (), function)
+    def _run(self, losses: Callable[[Minibatch], Iterator[Loss]], mode: TorchFunctionMode) -> None:
+        random_state = torch.get_rng_state()
+        try:
+            with torch.enable_grad(), mode:
+                for loss, metrics in losses(self._batch):
+                    unobserved(self._add_loss, loss)
+                    for name, value in metrics.items():
+                        with torch.no_grad():
+                            unobserved(self._add_metric, name, value() if callable(value) else value)
+        except Exception as error:  # If the loss itself is at fault, torch will raise this again.
+            self.refusal = self.refusal or f"{type(error).__name__}: {error}"
+        finally:
+            torch.set_rng_state(random_state)
 
-    def _metric(self, value: Any) -> Any:
+    def _add_loss(self, tensor: Tensor) -> None:
+        loss = self.traced(tensor)
+        if not loss.needs or tensor.numel() != 1:
+            raise Untraceable("A loss must be one number with a gradient.")
+        self.program.losses.append((self._steps, ReplayedLoss(self.program, loss.slot), {}))
+        self._steps, self._known_to_losses = [], dict(self.known)
+
+    def _add_metric(self, name: str, value: Any) -> None:
         """A metric's steps run only when it is logged, so no later step may use them."""
-        known, self._steps = dict(self.known), []
-        with torch.no_grad():
-            value = self._observed(value) if callable(value) else value
+        metrics = self.program.losses[-1][2]
         if isinstance(value, Tensor):
-            value = partial(self.program.metric, self._steps, self.traced(value).slot)
-        self.known = known
-        return value
+            metrics[name] = partial(self.program.metric, self._steps, self.traced(value).slot)
+        else:
+            metrics[name], self._log.calls[-1].renew = value, lambda args, _: metrics.update({name: args[-1]})
+        self._steps, self.known = [], dict(self._known_to_losses)
 
     def add(self, rule: Rule, operands: Sequence[int], needs: frozenset[int] = frozenset(), value: Any = None) -> int:
         """Appends a step, and returns its slot. It is run once, unless its `value` is given."""
@@ -108,7 +115,7 @@ class Tracer(TorchFunctionMode):
 
     def name(self, tensor: Tensor, entry: Any) -> Tensor:
         """Notes what is known of a tensor, and returns it."""
-        self._alive.append(tensor)
+        self._log.tensors[id(tensor)] = tensor
         self.known[id(tensor)] = entry
         return tensor
 
@@ -128,16 +135,21 @@ class Tracer(TorchFunctionMode):
             if tensor.grad_fn is not None:
                 raise Untraceable("A tensor from outside has a history of its own.")
             needs = frozenset([id(tensor)] * tensor.requires_grad)
-            entry = Traced(tensor, self.add(partial(_read, tensor), [self.sink(needs)], needs), needs)
+            entry = Traced(tensor, self.add(_read, [self.sink(needs), self._log.slot_of(tensor)], needs), needs)
         self.name(tensor, entry := entry() if callable(entry) else entry)
         return entry
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._log.calls.append(call := Call(leaves(function, args, kwargs)))
         try:
-            return function(*args) if function is operator.call else self._operation(function, args, kwargs or {})
+            call.result = (
+                function(*args) if function is operator.call else self._operation(function, args, kwargs or {})
+            )
         except Exception as error:
-            self._error = error  # The loss may catch it, and go on along a path that torch would not take.
+            # The loss may catch it, and go on along a path that torch would not take.
+            call.error = self.refusal = f"{type(error).__name__}: {error}"
             raise
+        return call.result
 
     def _operation(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = (function.__self__ if function.__name__ == "__get__" else function).__name__
@@ -178,9 +190,12 @@ class Tracer(TorchFunctionMode):
         if shares := any(part.untyped_storage().data_ptr() in memory for part in parts):
             self._private -= {own.slot for own in operands}
 
+        ruled: list[tuple[Rule, list[int]]] = []
+
         def add_step(part: Tensor, compute: Callable[..., Tensor]) -> Traced:
             needs = frozenset().union(*(own.needs for own in operands if part.requires_grad))
             rule, slots = self._by_rule(name, args, kwargs, part) or (None, [own.slot for own in operands])
+            ruled.extend([(rule, slots)] if rule else [])
             # Masks and indices can make a result of any size.
             selects = name.startswith("unique") or not all(own.is_floating_point() for own in (part, *copies))
             ragged = part.ndim > 0 and (selects or any(own.ragged for own in operands))
@@ -189,6 +204,22 @@ class Tracer(TorchFunctionMode):
             self._private |= set() if shares else {slot}
             return Traced(part, slot, needs, ragged)
 
+        def renew(*arguments: Any) -> None:
+            nonlocal args, kwargs
+            remaining = iter(operands)
+            args, kwargs = _filled(arguments, lambda _: next(remaining))
+            new = call(*copies)
+            if [(own.shape, own.dtype) for own in (new if isinstance(new, tuple) else (new,))] != layouts:
+                raise Untraceable(f"The shape of {name} has changed.")
+            for rule, slots in ruled:
+                getattr(rule, "keywords", {}).update(kwargs)
+                for slot, own in zip(slots, args, strict=False):
+                    if type(own) is not Traced:
+                        self.program.values[slot] = own
+
+        layouts = [(part.shape, part.dtype) for part in parts]
+        if name != "stack":  # Its rule takes other arguments than torch does.
+            self._log.calls[-1].renew = renew
         if isinstance(result, Tensor):
             return self.name(result, add_step(result, call))
         for i, part in enumerate(parts):
@@ -213,6 +244,11 @@ class Tracer(TorchFunctionMode):
         return None if lacking or (value.shape, value.dtype) != (result.shape, np.float32) else (rule, slots)
 
 
+def unobserved(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that adds its own steps, from within the code that is being traced."""
+    return handle_torch_function(operator.call, (), function, *arguments)
+
+
 def _filled(arguments: Any, replace: Callable[[Any], Any]) -> Any:
     """The arguments of a call, with something else in place of each tensor or `Traced`."""
     if isinstance(arguments, Tensor | Traced):
@@ -234,7 +270,7 @@ def _tensors_in(arguments: Any) -> list[Traced]:
     return found
 
 
-def _read(tensor: Tensor, found: Gradients) -> tuple[Any, ...]:
+def _read(found: Gradients, tensor: Tensor) -> tuple[Any, ...]:
     """The rule for a tensor from outside the loss."""
 
     def keep(grad: np.ndarray) -> int:

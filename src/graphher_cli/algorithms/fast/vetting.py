@@ -6,6 +6,7 @@ import functools
 import gc
 import operator
 from collections.abc import Collection, Iterable
+from itertools import chain, compress, starmap
 from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, ModuleType, NoneType
 from typing import Any
 
@@ -60,39 +61,52 @@ class Reach:
     """
 
     def __init__(self, model: Any, method: str, skipped: Collection[str]) -> None:
-        self._model, self._names = model, {method}
+        self._model, self._method = model, method
         self._skipped = {(id(vars(model)), name) for name in skipped}
-        self._tables = _tables(model)
+        self._survey()
+
+    def _survey(self) -> None:
+        self._names, self._owners = {self._method}, [_tables(self._model)]
         self._read: dict[tuple[int, str], tuple[Any, str]] = {}
         self._tensors: list[Tensor] = []
         self.impurity = self._search()
-        # A name that a class defines can also appear on the model itself.
-        read = [*self._read.values(), *((vars(model), name) for _, name in self._read if hasattr(type(model), name))]
-        read = [(table, name) for table, name in read if not str(table.get("__name__")).startswith(UNCHANGING)]
-        if self.impurity:  # Its numbers may change at every update, and cannot make it pure.
-            read = [(table, name) for table, name in read if type(table.get(name)) not in (int, float)]
+        # What an object inherits can be overridden later, on the object itself or on its class.
+        for tables in self._owners:
+            inherited = {name for table in tables[1:] for name in table.keys() & self._names}
+            self._read |= {(id(table), name): (table, name) for table in tables[:2] for name in inherited}
+        read = [own for own in self._read.values() if not str(own[0].get("__name__")).startswith(UNCHANGING)]
         self._getters, self._keys = [table.get for table, _ in read], [name for _, name in read]
         self._values, self._flags = list(map(operator.call, self._getters, self._keys)), self._tensor_flags()
 
     def has_changed(self) -> bool:
-        """Whether any name now stands for something else."""
+        """Whether any name stands for something else than when this was last asked. It keeps `impurity` up to date."""
         values = list(map(operator.call, self._getters, self._keys))
-        if not all(map(operator.is_, values, self._values)):
-            if not all(map(_same, values, self._values)):
-                return True
-            self._values = values
-        return self._tensor_flags() != self._flags
+        changes = list(compress(zip(values, self._values, strict=True), map(operator.is_not, values, self._values)))
+        self._values = values
+        if self._tensor_flags() != self._flags or not all(starmap(self._replaces, changes)):
+            self._survey()
+            return True
+        return not all(starmap(_same, changes))
+
+    def _replaces(self, new: Any, old: Any) -> bool:
+        """Notes a new value, and returns whether it is sure to be as pure as the old one."""
+        if type(new) is tuple is type(old):
+            return len(new) == len(old) and all(map(self._replaces, new, old))
+        if type(new) is Tensor is type(old) and not any(value is old for value in self._values):
+            self._tensors = [new if own is old else own for own in self._tensors]
+            return self._tensor_flags() == self._flags
+        return new is old or (isinstance(new, CONSTANTS) and isinstance(old, CONSTANTS))
 
     def _tensor_flags(self) -> list[Any]:
         return [
-            (own.requires_grad, own.shape, not (own._backward_hooks or own._post_accumulate_grad_hooks))
+            (own.requires_grad, own.shape, own.dtype, not (own._backward_hooks or own._post_accumulate_grad_hooks))
             for own in self._tensors
         ]
 
     def _search(self) -> str:
         seen: dict[int, Any] = {}
         while True:
-            found = [(table, name) for table in self._tables for name in sorted(table.keys() & self._names)]
+            found = [(own, name) for own in chain(*self._owners) for name in sorted(own.keys() & self._names)]
             new = {(id(table), name): (table, name) for table, name in found if (id(table), name) not in self._read}
             if not new:
                 break
@@ -121,7 +135,7 @@ class Reach:
             return [own.fget if isinstance(own, property) else own.__func__]
         if isinstance(own, type):
             return () if own in type(self._model).__mro__ or issubclass(own, Exception) else None
-        self._tables += _tables(own)
+        self._owners.append(_tables(own))
         if isinstance(own, tuple | ModuleType):
             return own if isinstance(own, tuple) else ()
         if not hasattr(own, "__dict__"):  # It is written in C, like a list or an array, and so cannot be read.
@@ -142,7 +156,7 @@ class Reach:
             return [own for own in held if isinstance(own, FunctionType)]
         attributes, variables, has_effects = _mentions(function.__code__)
         self._names |= attributes
-        self._tables.append(vars(function))
+        self._owners.append([vars(function)])
         for name in variables:
             self._read[id(function.__globals__), name] = function.__globals__, name
         for cell in function.__closure__ or ():
