@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from graphher_cli.algorithms.fast import kernels, steps
@@ -23,6 +23,8 @@ quick = settings(max_examples=25, deadline=None, derandomize=True)
 @pytest.mark.parametrize("way", WAYS)
 @quick
 @given(sizes, sizes, st.integers(1, 70), flags, flags, flags, flags, st.sampled_from([None, "apart", "out"]))
+@example(13, 130, 70, False, True, False, True, None)  # So deep a product takes narrower tiles.
+@example(13, 130, 70, True, False, True, False, "out")
 def test_a_product_equals_torchs_and_writes_nowhere_else(way, rows, depth, batch, turned, biased, add, relu, gated):
     torch.manual_seed(0)
     left = torch.randn(depth, rows).t() if turned else torch.randn(rows, depth)

@@ -98,7 +98,7 @@ class SoftActorCritic(TunedOffPolicy):
 
     def ent_coef_loss(self, log_prob: Tensor) -> Loss:
         """Raises α while the policy's entropy is below `target_entropy`, and lowers it while it is above."""
-        return -self.log_ent_coef[0] * (log_prob.detach().mean() + self.target_entropy), {}
+        return self.log_ent_coef[0] * (-self.target_entropy - log_prob.detach().mean()), {}
 
     def _losses(self, batch: Minibatch) -> Iterator[Loss]:
         actions, log_prob = self.sample_actions(batch.inputs)

@@ -18,17 +18,30 @@ Array = Any  # a float32 array or a number
 Rule = Callable[..., tuple[Any, ...]]
 
 
+def normal(shape: tuple[int, ...]) -> np.ndarray:
+    """What `torch.randn` would draw. It is laid out column by column, since NumPy is quickest if operands agree."""
+    torch.from_numpy(noise := np.empty(shape, np.float32)).normal_()
+    return np.asarray(noise, order="F")
+
+
+def _cut(g: Array, where: Array) -> Array:
+    """Multiplying by 0 would not do, since a gradient may be infinite there, as after a square root."""
+    np.putmask(g := np.array(g), where, 0)
+    return g
+
+
 def _clamp(a: Array, min: Array = -math.inf, max: Array = math.inf) -> tuple[Any, ...]:
     y = np.minimum(np.maximum(a, min), max)
-    return y, lambda g: np.where(y == a, g, 0)  # `g` may be infinite where it is cut off, as after a square root.
+    return y, lambda g: _cut(g, y != a)
 
 
 def _minimum(a: Array, b: Array) -> tuple[Any, ...]:
     def share(own: Array, other: Array, g: Array) -> Array:
-        """In a tie, each operand gets half of the gradient."""
-        return np.where(own > other, 0, np.where(own == other, g / 2, g))
+        # In a tie, each operand gets half of the gradient.
+        return _cut(np.where(tied, g / 2, g) if has_ties else g, own > other)
 
-    return np.minimum(a, b), partial(share, a, b), partial(share, b, a)
+    has_ties = np.count_nonzero(tied := a == b)
+    return np.minimum(a, b), lambda g: share(a, b, g), lambda g: share(b, a, g)
 
 
 def _sum(a: Array, dim: Any = None, keepdim: Any = False) -> tuple[Any, ...]:
@@ -46,8 +59,10 @@ def _mean(a: Array, dim: Any = None, keepdim: bool = False) -> tuple[Any, ...]:
     return total / count, lambda g: spread(g / count)
 
 
-def _mse_loss(a: Array, b: Array, reduction: str = "mean", **others: Any) -> tuple[Any, ...]:
-    if reduction != "mean" or any(value is not None for value in others.values()):
+def _mse_loss(
+    a: Array, b: Array, size_average: Any = None, reduce: Any = None, reduction: str = "mean", weight: Any = None
+) -> tuple[Any, ...]:
+    if (size_average, reduce, reduction, weight) != (None, None, "mean", None):
         raise TypeError("Only the plain mean has a rule.")
     errors = a - b
     size = errors.size
@@ -63,7 +78,7 @@ def _slice(a: Array, index: Any) -> tuple[Any, ...]:
         raise TypeError("A list may name an entry twice.")
 
     def placed(g: Array) -> Array:
-        whole = np.zeros_like(a)
+        whole = np.zeros(a.shape, np.float32)
         whole[index] = g
         return whole
 
@@ -98,8 +113,7 @@ RULES: dict[str, Rule] = {
     "reshape": lambda a, *shape: (a.reshape(*shape), lambda g: g.reshape(a.shape)),
     "detach": lambda a: (a,),
     "sort": lambda a: (np.sort(a),),
-    # The networks' outputs are laid out column by column, and NumPy is quickest when its operands agree.
-    "randn_like": lambda a: (np.asarray(torch.randn(a.shape).numpy(), order="F"),),
+    "randn_like": lambda a: (normal(a.shape),),
     "clamp": _clamp,
     "minimum": _minimum,
     "sum": _sum,

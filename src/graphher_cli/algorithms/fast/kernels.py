@@ -19,9 +19,10 @@ from llvmlite import binding, ir
 
 INDEX, FLOAT = ir.IntType(64), ir.FloatType()
 # The sizes of tiles go by the lanes of a vector. A CPU with 8 has 16 registers, which hold 12 sums and their operands,
-# and one with 16 has twice as many. The smaller tiles take what is left.
-TILE_HEIGHTS, TILE_VECTORS = (6, 4, 1), {8: (2,), 16: (4, 2)}
-DOT_HEIGHTS, DOT_WIDTHS = (3, 1), {8: (4, 1), 16: (8, 4, 1)}
+# and one with 16 is quickest with 16 sums. The smaller tiles take what is left.
+TILE_HEIGHTS: dict[int, Any] = {8: {2: (6, 4, 1)}, 16: {4: (4, 1), 2: (8, 4, 1)}}  # by the vectors in a tile's width
+PANEL_FLOATS = 2**13  # A tile is only as wide as keeps its columns of `right` within this, and so in the first cache.
+DOT_HEIGHTS, DOT_WIDTHS = {8: (3, 1), 16: (2, 1)}, {8: (4, 1), 16: (8, 4, 1)}
 MOVE_HEIGHTS = (4, 1)
 
 
@@ -40,13 +41,16 @@ class _Writer(ir.IRBuilder):
         position = self.add(INDEX(next(self._positions)), skipped or INDEX(0))
         return self.load(self.gep(self.function.args[0], [position], source_etype=INDEX), typ=kind)
 
-    def matrix(self) -> Callable[[Any, Any], Any]:
-        """The next three arguments, as a function from a row and a column to their address."""
+    def matrix(self, wide: bool = False) -> Callable[[Any, Any], Any]:
+        """The next three arguments, as a function from a row and a column to their address.
+
+        The columns of a `wide` one are adjacent, which spares registers and multiplications.
+        """
         start, down, across = self.argument(ir.PointerType()), self.argument(), self.argument()
 
         def address(row: Any, column: Any) -> Any:
             in_row = self.gep(start, [self.mul(row, down)], source_etype=FLOAT)
-            return self.gep(in_row, [self.mul(column, across)], source_etype=FLOAT)
+            return self.gep(in_row, [column if wide else self.mul(column, across)], source_etype=FLOAT)
 
         return address
 
@@ -73,12 +77,12 @@ class _Writer(ir.IRBuilder):
         self.branch(test)
         self.position_at_end(after)
 
-    def tiles(self, end: Any, sizes: tuple[int, ...], step: int = 1) -> Iterator[list[Any]]:
-        """Covers the indices up to `end` with a loop for each tile size, and gives a tile's indices, `step` apart."""
+    def tiles(self, end: Any, sizes: tuple[int, ...]) -> Iterator[list[Any]]:
+        """Covers the indices up to `end` with a loop for each tile size, and gives a tile's indices."""
         counter = self.variable(INDEX(0))
         for size in sizes:
-            with self.loop(end, size * step, counter) as first:
-                yield [self.add(first, INDEX(offset * step)) for offset in range(size)]
+            with self.loop(end, size, counter) as first:
+                yield [self.add(first, INDEX(offset)) for offset in range(size)]
 
     def elements(self, settings: int, tensors: int, counted: bool = False) -> Iterator[tuple[list[Any], list[Any]]]:
         """Loops over the elements of many tensors, and gives the settings in every lane and the elements' addresses.
@@ -131,34 +135,46 @@ class _Writer(ir.IRBuilder):
         return ir.Constant(ir.VectorType(ir.IntType(32), len(numbers)), numbers)
 
 
-def _write_product(code: _Writer) -> None:
-    """out = max(left @ right + bias + addend, floor), and 0 where gate ≤ 0. Vectors run along the columns."""
+def _write_product(code: _Writer, plain: bool = False) -> None:
+    """out = max(left @ right + bias + addend, floor), and 0 where gate ≤ 0. Vectors run along the columns.
+
+    The `plain` one, which most forward steps take, ignores the addend and the gate.
+    """
     rows, depth, columns = (code.argument() for _ in range(3))
-    left, right, bias, addend, floor, gate, out = (code.matrix() for _ in range(7))
-    for starts in code.tiles(columns, TILE_VECTORS[code.lanes], code.lanes):
-        for tile in code.tiles(rows, TILE_HEIGHTS):
-            biases = [code.spread(bias(i, INDEX(0))) for i in tile]
-            sums = [
-                [code.variable(code.fadd(own, code.read(addend(i, j)))) for j in starts]
-                for i, own in zip(tile, biases, strict=True)
-            ]
-            with code.loop(depth, 1) as k:
-                code.accumulate(sums, (code.spread(left(i, k)) for i in tile), [code.read(right(k, j)) for j in starts])
-            lowest = code.spread(floor(INDEX(0), INDEX(0)))
-            for (row, i), (vector, j) in product(enumerate(tile), enumerate(starts)):
-                value = code.load(sums[row][vector])
-                value = code.select(code.fcmp_ordered("<", value, lowest), lowest, value)  # This keeps a NaN.
-                shut = code.fcmp_ordered("<=", code.read(gate(i, j)), code.zeros)
-                code.store(code.select(shut, code.zeros, value), out(i, j), align=4)
+    left, right, bias, addend, floor, gate, out = map(code.matrix, (False, True, False, True, False, True, True))
+
+    def write_tile(tile: list[Any], starts: list[Any]) -> None:
+        biases = [code.spread(bias(i, INDEX(0))) for i in tile]
+        sums = [
+            [code.variable(own if plain else code.fadd(own, code.read(addend(i, j)))) for j in starts]
+            for i, own in zip(tile, biases, strict=True)
+        ]
+        with code.loop(depth, 1) as k:
+            code.accumulate(sums, (code.spread(left(i, k)) for i in tile), [code.read(right(k, j)) for j in starts])
+        lowest = code.spread(floor(INDEX(0), INDEX(0)))
+        for (row, i), (vector, j) in product(enumerate(tile), enumerate(starts)):
+            value = code.load(sums[row][vector])
+            value = code.select(code.fcmp_ordered("<", value, lowest), lowest, value)  # This keeps a NaN.
+            shut = code.fcmp_ordered("<=", code.read(gate(i, j)), code.zeros)
+            code.store(value if plain else code.select(shut, code.zeros, value), out(i, j), align=4)
+
+    done, widths = code.variable(INDEX(0)), TILE_HEIGHTS[code.lanes]
+    for vectors, heights in widths.items():
+        too_wide = code.icmp_signed(">", depth, INDEX(PANEL_FLOATS // (vectors * code.lanes)))
+        end = columns if vectors == min(widths) else code.select(too_wide, INDEX(0), columns)
+        with code.loop(end, vectors * code.lanes, done) as first:
+            starts = [code.add(first, INDEX(vector * code.lanes)) for vector in range(vectors)]
+            for tile in code.tiles(rows, heights):
+                write_tile(tile, starts)
     code.ret_void()
 
 
 def _write_dots(code: _Writer) -> None:
     """out = left @ right.T. Vectors run along the rows of both, and their lanes are summed at the end."""
     rows, depth, columns = (code.argument() for _ in range(3))
-    left, right, out = (code.matrix() for _ in range(3))
+    left, right, out = (code.matrix(wide=True) for _ in range(3))
     for across in code.tiles(columns, DOT_WIDTHS[code.lanes]):
-        for down in code.tiles(rows, DOT_HEIGHTS):
+        for down in code.tiles(rows, DOT_HEIGHTS[code.lanes]):
             sums = [[code.variable(code.zeros) for _ in down] for _ in across]
             with code.loop(depth, code.lanes) as k:
                 code.accumulate(sums, (code.read(right(j, k)) for j in across), [code.read(left(i, k)) for i in down])
@@ -233,15 +249,26 @@ def _write_lerp(code: _Writer) -> None:
     code.ret_void()
 
 
+def _write_series(code: _Writer) -> None:
+    """Calls other kernels in turn. Its arguments are their number, and the addresses of each and of its arguments."""
+    with code.loop(code.argument(), 1) as number:
+        skipped = code.mul(number, INDEX(2))
+        kernel = code.inttoptr(code.argument(INDEX, skipped), code.function.type)
+        code.call(kernel, [code.argument(ir.PointerType(), skipped)])
+    code.ret_void()
+
+
 class Kernels(NamedTuple):
     """The compiled functions, and the engine that owns their code."""
 
     product: Callable[[Any], None]
+    plain_product: Callable[[Any], None]
     dots: Callable[[Any], None]
     move: Callable[[Any], None]
     quantile_huber: Callable[[Any], None]
     adam: Callable[[Any], None]
     lerp: Callable[[Any], None]
+    series: Callable[[Any], None]
     engine: Any
 
 
@@ -262,8 +289,9 @@ def compiled(lanes: int | None = None) -> Kernels:
     binding.initialize_native_asmprinter()
     features = binding.get_host_cpu_features()
     source = ir.Module()
-    writers = {"product": _write_product, "dots": _write_dots, "move": _write_move, "adam": _write_adam}
-    writers |= {"quantile_huber": _write_quantile_huber, "lerp": _write_lerp}
+    writers: dict[str, Any] = {"plain_product": functools.partial(_write_product, plain=True)}
+    writers |= {"product": _write_product, "dots": _write_dots, "move": _write_move, "adam": _write_adam}
+    writers |= {"quantile_huber": _write_quantile_huber, "lerp": _write_lerp, "series": _write_series}
     for name, write in writers.items():
         write(_Writer(source, name, lanes or (16 if features.get("avx512f") else 8)))
     machine = binding.Target.from_default_triple().create_target_machine(
@@ -271,6 +299,7 @@ def compiled(lanes: int | None = None) -> Kernels:
     )
     module, passes = binding.parse_assembly(str(source)), binding.create_new_module_pass_manager()
     passes.add_sroa_pass()  # It moves the variables into registers.
+    passes.add_instruction_combine_pass()
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()

@@ -9,12 +9,16 @@ import torch
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import nn
 
+from graphher_cli.algorithms.fast.derivatives import normal
 from graphher_cli.algorithms.fast.networks import FlatInputs, GraphInputs, record
 from graphher_cli.algorithms.fast.program import Gradients
-from graphher_cli.algorithms.fast.steps import matrices, run
+from graphher_cli.algorithms.fast.steps import joined, matrices, run
 from graphher_cli.algorithms.fast.tape import ACTIONS, WEIGHTS, Blocks, Memory, Tape
 
-SQUASH_EPSILON = 1e-6  # as in SB3's squashed Gaussian
+# NumPy takes arrays more quickly than Python's numbers. The last three are as in SB3's squashed Gaussian.
+HALF, ONE, SQUASH_EPSILON, LOWEST_LOG_STD, HIGHEST_LOG_STD = (
+    np.array(number, np.float32) for number in (0.5, 1, 1e-6, LOG_STD_MIN, LOG_STD_MAX)
+)
 Sent = list[tuple[int, np.ndarray]]  # Gradients, each with the number of its output. Adding two such lists joins them.
 
 
@@ -80,14 +84,14 @@ class Pass:
             tape = Tape(gradients, memory if tracking else Memory(shared.activations))
             output = record(tape, network, inputs, takes_actions)
             outputs = [tape.linear(head, output) for head in parts.heads] or [output]
-            self._forward.append((tape.forward_steps, [value.data.numpy() for value in outputs]))
+            self._forward.append((joined(tape.forward_steps), [value.data.numpy() for value in outputs]))
             if tracking:
                 seeds = {value: matrices(1, *value.data.shape)[0] for value in outputs}
                 self._seeds += [seed.numpy() for seed in seeds.values()]
-                self._to_weights += tape.backward(WEIGHTS, seeds, Memory(shared.of_activations)).steps
+                self._to_weights += joined(tape.backward(WEIGHTS, seeds, Memory(shared.of_activations)).steps)
             if tracking and takes_actions:
                 back = tape.backward(ACTIONS, seeds, Memory(shared.of_activations))
-                self._to_actions.append((back.steps, back.gradients[inputs.actions].numpy()))
+                self._to_actions.append((joined(back.steps), back.gradients[inputs.actions].numpy()))
 
     def rule(self, found: Gradients, actions: Any) -> tuple[Any, ...]:
         """The list of outputs, a derivative that writes the weights' gradients to `found`, and that in the actions."""
@@ -115,10 +119,11 @@ class Pass:
 
         def to_actions(sent: Sent) -> np.ndarray:
             start(sent)
-            total: Any = 0
+            total: Any = None
             for steps, of_actions in self._to_actions:
                 run(steps)
-                total = total + of_actions[:, : len(actions)]
+                own = of_actions[:, : len(actions)].copy()
+                total = own if total is None else total + own
             return total.T
 
         return outputs, to_weights, to_actions
@@ -144,21 +149,25 @@ def pick(number: int, outputs: list[np.ndarray]) -> tuple[Any, ...]:
 def sample(outputs: list[np.ndarray]) -> tuple[Any, ...]:
     """The rule that ends a Gaussian actor: the tanh of a sample, and its log-probability."""
     mean, raw_log_std = outputs if len(outputs) == 2 else np.hsplit(outputs[0], 2)
-    log_std = np.minimum(np.maximum(raw_log_std, LOG_STD_MIN), LOG_STD_MAX)
-    noise = np.asfortranarray(torch.randn(mean.shape).numpy())
+    log_std = np.minimum(np.maximum(raw_log_std, LOWEST_LOG_STD), HIGHEST_LOG_STD)
+    noise = normal(mean.shape)
     offset = noise * np.exp(log_std)
     actions = np.tanh(mean + offset)
-    slope = 1 - actions * actions
+    slope = ONE - actions * actions
     padded_slope = slope + SQUASH_EPSILON
     # -log π is the sum over the action's values of log(tanh's slope) + log σ + noise² / 2 + log(2π) / 2.
-    terms = np.log(padded_slope) + log_std + 0.5 * noise * noise
+    terms = np.log(padded_slope) + log_std + HALF * noise * noise
     log_prob = -0.5 * math.log(2 * math.pi) * mean.shape[1] - np.add.reduce(terms, 1)
 
     def to_outputs(sent: Sent) -> Sent:
         grads = dict(sent)
-        of_row = grads[1][:, None] if 1 in grads else 0
-        of_mean = (grads.get(0, 0) + 2 * of_row * actions / padded_slope) * slope
-        of_log_std = (of_mean * offset - of_row) * (raw_log_std == log_std)
+        of_row = np.zeros(actions.shape, np.float32, "F")
+        if 1 in grads:
+            of_row[...] = grads[1][:, None]
+        of_mean = (grads.get(0, 0) + (of_row + of_row) * actions / padded_slope) * slope
+        of_log_std = of_mean * offset - of_row
+        if np.count_nonzero(clamped := raw_log_std != log_std):
+            of_log_std[clamped] = 0
         return [(0, of_mean), (1, of_log_std)] if len(outputs) == 2 else [(0, np.hstack([of_mean, of_log_std]))]
 
     return [actions, log_prob], to_outputs

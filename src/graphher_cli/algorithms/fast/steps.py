@@ -5,6 +5,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,18 @@ def run(steps: list[Step]) -> None:
     """Takes the steps in order."""
     for step in steps:
         step()
+
+
+def joined(steps: list[Step]) -> list[Step]:
+    """The same steps, with each series of kernels as one. A call from Python costs as much as a narrow layer does."""
+    fewer: list[Step] = []
+    for are_kernels, group in groupby(steps, lambda step: getattr(step, "func", None) in compiled()):
+        series: list[Any] = list(group)
+        if are_kernels:
+            pairs = [(ctypes.cast(own.func, ctypes.c_void_p).value, ctypes.addressof(*own.args)) for own in series]
+            series = [_call(compiled().series, [len(series), *chain(*pairs)], series)]
+        fewer += series
+    return fewer
 
 
 def matrices(count: int, rows: int, batch: int) -> Tensor:
@@ -58,7 +71,8 @@ def product(
         return partial(_torch_product, left, right, bias.expand(rows, 1), out if add else None, relu, gate, out)
     floor = torch.full((1, 1), 0 if relu else -math.inf, dtype=torch.float32)
     operands = left, right, bias.expand(rows, 1), addend, floor, passed, out
-    return _bound(compiled().product, (rows, depth, columns), *operands)
+    kernel = compiled().product if add or gate is not None else compiled().plain_product
+    return _bound(kernel, (rows, depth, columns), *operands)
 
 
 def dots(left: Tensor, right: Tensor, out: Tensor) -> Step:
@@ -190,7 +204,7 @@ def _bound(kernel: Callable[[Any], None], sizes: tuple[int, ...], *operands: Ten
     return _call(kernel, numbers, operands)
 
 
-def _call(kernel: Callable[[Any], None], numbers: list[int], *memory: Any) -> Step:
+def _call(kernel: Callable[[Any], None], numbers: list[Any], *memory: Any) -> Step:
     arguments: Any = (ctypes.c_int64 * len(numbers))(*numbers)
     arguments.memory = memory  # It must last as long as the step.
     return partial(kernel, arguments)

@@ -6,7 +6,7 @@ import functools
 import gc
 import operator
 from collections.abc import Collection, Iterable
-from itertools import chain, compress, starmap
+from itertools import chain, starmap
 from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, ModuleType, NoneType
 from typing import Any
 
@@ -81,7 +81,9 @@ class Reach:
     def has_changed(self) -> bool:
         """Whether any name stands for something else than when this was last asked. It keeps `impurity` up to date."""
         values = list(map(operator.call, self._getters, self._keys))
-        changes = list(compress(zip(values, self._values, strict=True), map(operator.is_not, values, self._values)))
+        if all(map(operator.is_, values, self._values)) and self._tensor_flags() == self._flags:
+            return False
+        changes = [(new, old) for new, old in zip(values, self._values, strict=True) if new is not old]
         self._values = values
         if self._tensor_flags() != self._flags or not all(starmap(self._replaces, changes)):
             self._survey()
