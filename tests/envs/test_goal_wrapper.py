@@ -84,3 +84,23 @@ def test_every_step_has_the_envs_own_reward_and_one_success_flag():
 def test_without_hindsight_only_an_early_ending_away_from_the_goal_is_charged():
     assert [walk(moves)[-1][1] for moves in ([-1], [0, -1], [1, 1])] == pytest.approx([-10, -10, 0])
     assert walk([0, -1], limit=2)[-1][1] == -1
+
+
+class Walk(gym.Env):
+    """Visits the given distances from its goal, pays their negatives, has no flag, and ends at the last."""
+
+    observation_space = spaces.Dict({key: spaces.Box(0, 9, (1,)) for key in ("achieved_goal", "desired_goal")})
+
+    def __init__(self, distances):
+        self.distances = list(distances)
+
+    def step(self, action):
+        distance = self.distances.pop(0)
+        goals = {"achieved_goal": np.array([distance]), "desired_goal": np.zeros(1)}
+        return goals, -distance, not self.distances, False, {}
+
+
+@pytest.mark.parametrize(("distances", "last_reward"), [([3, 1, 2], -30), ([3, 2, 0.1], -0.1)])
+def test_without_a_flag_an_ending_is_a_crash_if_a_nearer_step_went_on(distances, last_reward):
+    env = charge_early_endings(Walk(distances), 0.9, None)
+    assert [env.step(None)[1] for _ in distances][-1] == pytest.approx(last_reward)

@@ -15,7 +15,7 @@ from tiny_runs import (
     trained,
     weights,
 )
-from toy_run_envs import ROBOT
+from toy_run_envs import ROBOT, Point
 
 ONE = tiny("Robot", "replay", "td3", "n_envs=1")
 IN_TRAINING_ENV = "eval.in_training_env=true"
@@ -77,6 +77,24 @@ def test_a_robot_that_a_worker_drives_is_waited_for_too():
 def test_several_training_envs_on_one_robot_are_refused(capsys):
     assert train("run", ONE, "n_envs=2") != 0
     assert "share one robot" in capsys.readouterr().err
+
+
+class Breezy(Point):
+    """All instances draw their noise from one generator, which each reset seeds."""
+
+    random = np.random.RandomState()
+
+    def reset(self, *, seed=None, options=None):
+        self.random.seed(seed)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        return super().step(action + self.random.normal(0, 0.05, 2))
+
+
+def test_envs_that_share_only_a_random_generator_are_no_one_robot():
+    own = [f"env.id={__name__}:Breezy", "env.max_episode_steps=7"]
+    assert evaluated_steps(trained("run", tiny("Point", "replay", "td3", *own))) == [40, 80, 120]
 
 
 @pytest.mark.parametrize(("each", "steps"), [("[{},{size:2}]", [50, 90, 120]), ("[]", [40, 80, 120])])

@@ -101,17 +101,6 @@ def worst_return(worst_reward: float, gamma: float) -> float:
     return worst_reward / (1 - gamma) if gamma < 1 else worst_reward * UNDISCOUNTED_HORIZON
 
 
-def early_ending_reward(reward: float, worst_before: float, succeeded: bool | None, gamma: float) -> float:
-    """The learner's reward for a step that terminates early. `worst_before` is infinite on an episode's first step.
-
-    Without a success flag, the step counts as away from the goal if no earlier one had a worse reward.
-    """
-    # The last reward may hold a penalty, so it is no guide to what a step costs.
-    worst = worst_before if worst_before < math.inf else max(reward, -1.0)
-    is_away = reward <= worst if succeeded is None else not succeeded
-    return min(reward, worst_return(worst, gamma)) if is_away and worst < 0 else reward
-
-
 class EarlyEndingCharge(gymnasium.Wrapper):
     """Lowers the reward of an early ending away from the goal to `worst_return`, for learners without hindsight.
 
@@ -122,23 +111,33 @@ class EarlyEndingCharge(gymnasium.Wrapper):
         super().__init__(env)
         self._gamma, self._success_key = gamma, success_key
         self._time_limit = (env.spec and env.spec.max_episode_steps) or math.inf
-        self._steps, self._worst = 0, math.inf
+        self._steps: list[tuple[float, float]] = []  # The reward and the distance to the goal, of the episode so far.
 
     def reset(self, **kwargs: Any) -> Any:
         """Starts an episode. Nothing carries over, so that a resumed run gives the same rewards."""
-        self._steps, self._worst = 0, math.inf
+        self._steps = []
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
         """Steps the env."""
         observation, reward, terminated, truncated, info = self.env.step(action)
         reward = np.asarray(reward, float).item()
-        self._steps += 1
-        if terminated and self._steps < self._time_limit:
-            key = self._success_key or find_success_key(info)
-            reward = early_ending_reward(reward, self._worst, read_flag(info, key) if key else None, self._gamma)
-        self._worst = min(self._worst, reward)
+        achieved, desired = (observation[key] for key in GOAL_KEYS)
+        is_plain = isinstance(achieved, np.ndarray) and not achieved.dtype.names  # A nested goal has no distance.
+        distance = float(np.linalg.norm(np.subtract(achieved, desired, dtype=float))) if is_plain else 0.0
+        if terminated and len(self._steps) + 1 < self._time_limit:
+            reward = self._charged(reward, distance, info)
+        self._steps.append((reward, distance))
         return observation, reward, terminated, truncated, info
+
+    def _charged(self, reward: float, distance: float, info: dict[str, Any]) -> float:
+        # The last reward may hold a penalty, so it is no guide to what a step costs.
+        worst = min((earlier for earlier, _ in self._steps), default=max(reward, -1.0))
+        if key := self._success_key or find_success_key(info):
+            is_away = not read_flag(info, key)
+        else:  # This step is not at the goal if an earlier one was as near and as well paid, and yet went on.
+            is_away = reward <= worst or any(paid >= reward and near <= distance for paid, near in self._steps)
+        return min(reward, worst_return(worst, self._gamma)) if is_away and worst < 0 else reward
 
 
 def charge_early_endings(env: gymnasium.Env, gamma: float, success_key: str | None) -> gymnasium.Env:

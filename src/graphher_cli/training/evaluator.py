@@ -24,6 +24,7 @@ from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.episode_log import EpisodeLog
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.spaces.codec import Arrays
 from graphher_cli.training.checks import CheckedRun
 from graphher_cli.training.console import say, warn
 from graphher_cli.training.probe import SHARING_TEST_STEPS, first_env, trial_envs
@@ -90,9 +91,12 @@ class Evaluator:
             return
         reset_training_envs()
         with rng_kept():
-            self._waits = not data_equivalence(expected_last, next(again))
+            last = next(again)
+        self._waits = not data_equivalence(expected_last, last)
         if self._waits and not _may_share_first_env(settings):
-            raise UsageError("The envs move each other, so they share one robot or simulator. Set n_envs=1.")
+            if _has_jumped(last, expected_last, self._model._last_obs):
+                raise UsageError("The envs move each other, so they share one robot or simulator. Set n_envs=1.")
+            self._waits = False  # They share only a random generator, which moves none of them.
         if self._waits:  # That last step has moved the training env too.
             self._model.env.restart_first_env()
 
@@ -230,6 +234,16 @@ def _may_share_first_env(settings: Settings) -> bool:
     own, each = settings.env.kwargs, itertools.cycle(settings.env.per_env_kwargs or [{}])
     first, *others = (own | more == own for more in itertools.islice(each, settings.n_envs))
     return not others or (first and not any(others))
+
+
+def _has_jumped(observed: Arrays, expected: Arrays, starts: Arrays) -> bool:
+    """Whether the values in which an env has surprised are nearer to some training env's start than to `expected`."""
+    got, meant, others = (
+        np.hstack([arrays[key].reshape(len(arrays[key]), -1) for key in observed]).astype(float)
+        for arrays in (observed, expected, starts)
+    )
+    differs = (got != meant)[0]
+    return bool(np.abs(others - got)[:, differs].sum(1).min() <= np.abs(meant - got).sum())
 
 
 def _is_best(result: Result, best: Result | None) -> bool:
