@@ -95,15 +95,13 @@ def _config_choices(words: list[str]) -> Keys:
 
 def _run_choices(command: str, run: str) -> Keys:
     """The keys in the command's usage line, and those of the run that it may change."""
-    from graphher_cli.runs.folder import RunFolder  # It is imported here so that other Tabs need not wait for it.
-
     usage = COMMANDS[command].usage
     choices: Keys = {
         key: values.split("|") if "|" in values else [] for key, values in re.findall(r"[\[ ](\w+)=([^\] ]*)", usage)
     }
     stored: Keys = {}
     with contextlib.suppress(OSError, UsageError):
-        stored = {key: _values(key, value) for key, value in _dotted(RunFolder(run).read_config())}
+        stored = {key: _values(key, value) for key, value in _dotted(read_yaml(Path(run, "config.yaml").expanduser()))}
     if command == "resume":
         choices |= {key: values for key, values in stored.items() if RESUMABLE.fullmatch(key)}
         choices["logger"] = list(_options([CONF], "logger"))

@@ -22,11 +22,16 @@ PROBE_MARGIN = 4  # how many times the largest sampled graph the limits allow
 
 
 def interface_for(
-    env: gymnasium.Env, max_nodes: int | None = None, max_edges: int | None = None, **options: Any
+    env: gymnasium.Env,
+    max_nodes: int | None = None,
+    max_edges: int | None = None,
+    read_kinds: bool = True,
+    **options: Any,
 ) -> EnvInterface:
     """The interface of `env`, with the other `options` of `EnvInterface`. A graph env is reset, but takes no step.
 
     A padding limit that is not given is the env's attribute of that name, or else lies well above its first graphs.
+    Without `read_kinds`, an env whose limits are known is not reset, and so cannot give `HeteroData`.
     """
     space = env.observation_space
     if not contains_graph(space):
@@ -35,7 +40,7 @@ def interface_for(
         given or (env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None)
         for name, given in (("max_nodes", max_nodes), ("max_edges", max_edges))
     )
-    if nodes is None or edges is None or has_kinds(with_kinds(space, _starts(env, 1))):
+    if nodes is None or edges is None or (read_kinds and has_kinds(with_kinds(space, _starts(env, 1)))):
         starts = _starts(env, PROBE_STARTS)
         space = with_kinds(space, starts)
         codec = ObservationCodec(space, node_mask=options.get("action") == "node")
@@ -70,14 +75,16 @@ def random_action(actions: Any, observations: spaces.Space, observation: Mapping
 class AdaptedEnv(gymnasium.Wrapper):
     """Gives a one-level Dict of fixed-size arrays: nested leaves get dotted keys, and graphs are padded.
 
-    Takes a ready `interface`, or the keyword arguments of `interface_for`.
+    Takes a ready `interface`, or the keyword arguments of `interface_for`. Given both limits, it leaves the env alone
+    unless `read_kinds` is true.
     """
 
     def __init__(self, env: gymnasium.Env, interface: EnvInterface | None = None, **options: Any) -> None:
         if options.get("mask_actions"):
             env = with_observed_mask(env)
         super().__init__(env)
-        self.interface = interface or interface_for(env, **options)
+        has_limits = options.get("max_nodes") and options.get("max_edges")
+        self.interface = interface or interface_for(env, **{"read_kinds": not has_limits} | options)
         self.observation_space = self.interface.observation_space
         self.action_space = self.interface.action_space
         self._history: dict[str, torch.Tensor] = {}

@@ -124,6 +124,9 @@ RENAMED: dict[str, str | None] = {
     "policies.graph_network:GraphReader": "policies.readers:GraphReader",
     "policies.masking": "policies.off_policy",
     "policies.mlp:MlpActorCriticPolicy": "policies.on_policy:ActorCriticPolicy",
+    "spaces.casting": "spaces.values",
+    "spaces.images": "spaces.features",
+    "spaces.record_layout": "spaces.values",
     "training.agent": "agent.agent",
 } | {
     f"policies.{network}:{network.title()}{algorithm}Policy": f"policies.off_policy:{algorithm}Policy"
