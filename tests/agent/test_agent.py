@@ -1,5 +1,6 @@
 """`graphher_cli.train` and `load`: what a stored run gives back, and what it never does."""
 
+import importlib
 import json
 import pickle
 import sys
@@ -111,6 +112,7 @@ def test_nothing_in_a_run_is_pickled_or_unpickled(monkeypatch):
             with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as arrays:
                 assert json.loads(archive.read("tree.json"))
                 assert not any(arrays[name].dtype.hasobject for name in arrays if name != "tree.json")
+    importlib.import_module("torch._dynamo")  # Optimisers import it late, and it subclasses pickle.Unpickler.
     for module, name in ((pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")):
         monkeypatch.setattr(module, name, pytest.fail)
     assert graphher_cli.load(run).predict(SpringNetworkEnv(3).reset(seed=0)[0])[0].shape == (3, 2)

@@ -12,6 +12,7 @@ from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrid
 from graphher_cli.config.sections import Section
 from graphher_cli.config.settings import Episodes, Seed
 from graphher_cli.errors import RunFailed, UsageError, brief
+from graphher_cli.importing import importing_libraries
 from graphher_cli.runs.files import to_json
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.stdout import print_result
@@ -42,9 +43,10 @@ def evaluate(arguments: list[str]) -> None:
     live = "--render" in flags
     if live and sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         raise UsageError("--render needs a display, and there is none. Use graphher video.")
-    from graphher_cli.agent import evaluation
-    from graphher_cli.agent.agent import torch_threads
-    from graphher_cli.agent.saved_run import SavedRun
+    with importing_libraries():
+        from graphher_cli.agent import evaluation
+        from graphher_cli.agent.agent import torch_threads
+        from graphher_cli.agent.saved_run import SavedRun
 
     saved = SavedRun(path, options.model, config)
     with (

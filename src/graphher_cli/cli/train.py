@@ -107,6 +107,7 @@ def resume(arguments: list[str]) -> None:
         set_key(config, key, value)
     require_within_limits(values)
     settings = Settings.checked(config | {"run_dir": path})
-    from graphher_cli.training.launch import launch, result_line
+    with importing_libraries():
+        from graphher_cli.training.launch import launch, result_line
 
     print_result(result_line(launch(settings, ["graphher", "resume", *arguments])))

@@ -70,9 +70,7 @@ def graph_parts(graph: Any, space: spaces.Graph | None = None) -> tuple[Any, Any
     """Returns the nodes, edges and (edges, 2) links of a Gymnasium `GraphInstance`, or PyG's `Data` or `HeteroData`."""
     if is_hetero(graph):
         if not isinstance(space, HeteroGraph):
-            raise ValueError(
-                "it is a HeteroData, and the env's first graphs were not, or AdaptedEnv lacks read_kinds=True"
-            )
+            raise ValueError("it is a HeteroData, unlike the env's first graphs, or AdaptedEnv needs read_kinds=True")
         return space.homogeneous(graph)
     if not hasattr(graph, "edge_index"):
         return graph
