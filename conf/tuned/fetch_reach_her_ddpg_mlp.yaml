@@ -4,7 +4,7 @@ tuning: fetch_reach_her_ddpg_mlp
 scene: null # There is nothing to push.
 total_steps: 1_000
 pass_mark: {success_rate: 0.98}
-eval: {episodes: 100, workers: 2} # Each episode follows from its seed alone.
+eval: {episodes: 100, workers: 1} # Each episode follows from its seed alone.
 log: {every: 200}
 policy:
   net_arch: [64, 64]

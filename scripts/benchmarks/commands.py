@@ -36,13 +36,13 @@ def whole_run(env: str, seed: int, python: str) -> tuple[float, float, float]:
         return taken, cpu, json.loads(Path(folder, "run.json").read_text())["last_eval"]["success_rate"]
 
 
-def train() -> None:
+def train(envs: tuple[str, ...] = ("fetch_reach", "spring_network")) -> None:
     """The two checkouts take turns to go first, with a seed for each round. One run of each warms the caches."""
     pythons = {"Other": str(Path(os.environ["OTHER_CHECKOUT"], ".venv/bin/python")), "This": sys.executable}
     rows = []
     for python in pythons.values():
         whole_run("fetch_reach", 0, python)
-    for env in ("fetch_reach", "spring_network"):
+    for env in envs:
         runs: dict[str, list[tuple[float, float, float]]] = {name: [] for name in pythons}
         for seed in range(TRAIN_ROUNDS):
             for name in sorted(pythons, reverse=bool(seed % 2)):

@@ -56,6 +56,13 @@ def test_success_on_any_step_is_in_the_log_and_in_the_json(capsys):
 
 
 @pytest.mark.slow
+def test_a_workers_envs_share_one_pass_of_the_policy():
+    saved = SavedRun(trained("run", tiny("Point", "her", "ddpg", "total_steps=40", "eval.workers=1")))
+    in_order, shared = (saved.play(saved.build_env(), 30, in_workers=in_workers) for in_workers in (False, True))
+    assert len({one["return"] for one in in_order}) > 2 and shared == in_order
+
+
+@pytest.mark.slow
 def test_workers_give_the_scores_of_one_env_and_do_not_outlive_their_use():
     history, before = "pipeline.env.frame_stack={frames:2}", psutil.Process().children()
     run = trained("run", tiny("Point", "her", "ddpg", "total_steps=40", "eval.episodes=21", "eval.workers=2", history))
@@ -65,7 +72,7 @@ def test_workers_give_the_scores_of_one_env_and_do_not_outlive_their_use():
     assert info(run)["last_eval"]["return"] == np.mean([one["return"] for one in in_order])
     with started_workers(saved.settings, saved.rule, 21) as workers:
         assert len(workers) == 2
-        play_in = partial(play, saved.agent, None, saved.rule, 21, 0, 9)
+        play_in = partial(play, saved.agent, saved.build_env(), saved.rule, 21, 0, 9)
         assert play_in(workers=workers, stop=iter([False] * 5 + [True]).__next__) == []
         assert play_in(workers=workers) == play_in(workers=workers[:1]) == in_order
     assert psutil.Process().children() == before

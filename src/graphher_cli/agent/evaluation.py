@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -14,6 +14,9 @@ from graphher_cli.agent.workers import EnvGroup, EnvWorker, Request
 from graphher_cli.envs.outcomes import Outcome, OutcomeRecorder, SuccessRule, judged_together, with_time_limit
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.runs.logs import COUNTED, OUTCOMES
+
+OWN_TURNS = 6  # The steps that this process takes while a worker takes one in each of its envs.
+Place = tuple[Any, int]  # a group of envs, and the index of one of them
 
 
 def play(
@@ -35,41 +38,53 @@ def play(
     `max_steps` ends the episodes of an env that has no time limit. `on_step` gets the info of each reset and step.
     Once `stop()` is true, no further step is taken. A NaN or infinite action or return raises `FloatingPointError`.
 
-    `workers` play in place of `env`, if the actions are deterministic. They are served in turn, so which one plays an
-    episode never depends on their speed. The policy sees one observation at a time, as a batch would round otherwise.
+    `workers` play beside `env`, if the actions are deterministic. They are served in turn, so which one plays an
+    episode never depends on their speed. The policy acts for all of a worker's envs in one pass.
     """
-    groups: list[Any] = list(workers)
-    if not (workers and deterministic):
-        groups = [EnvGroup([OutcomeRecorder(with_time_limit(env, max_steps), rule, info_keys)], on_step)]
+    own = EnvGroup([OutcomeRecorder(with_time_limit(env, max_steps), rule, info_keys)], on_step)
+    groups: list[Any] = [*workers, *[own] * OWN_TURNS] if workers and deterministic else [own]
     outcomes: dict[int, Outcome] = {}
+    has_history = any(piece.has_history for piece in agent.interface.env_pipeline.leaves())
     unplayed = iter(range(episodes))
-    playing: dict[Hashable, tuple[int, Any]] = {}  # each busy env's episode, and the agent's state in it
+    playing: dict[Place, tuple[int, Any]] = {}  # each busy env's episode, and the agent's state in it
 
-    def next_request(place: Hashable, observation: Any = None, outcome: Outcome | None = None) -> Request | None:
-        if outcome is not None:
-            require_finite(outcome)
-            outcomes[playing.pop(place)[0]] = outcome
-        if place in playing:
+    def actions_for(observations: dict[Place, Any]) -> dict[Place, Any]:
+        # A history is each env's own, and `predict` could not tell a list of tuples from one observation.
+        if len(observations) > 1 and not (has_history or isinstance(next(iter(observations.values())), tuple)):
+            actions, _ = agent.predict(list(observations.values()), deterministic=True)
+            return dict(zip(observations, actions, strict=True))
+        chosen = {}
+        for place, observation in observations.items():
             number, state = playing[place]
-            action, state = agent.predict(observation, state, deterministic=deterministic)
+            chosen[place], state = agent.predict(observation, state, deterministic=deterministic)
+            playing[place] = number, state
+        return chosen
+
+    def next_requests(group: Any, results: dict[int, Any]) -> dict[int, Request]:
+        requests, going_on = {}, {}
+        for index, (observation, outcome) in results.items():
+            if outcome is not None:
+                require_finite(outcome)
+                outcomes[playing.pop((group, index))[0]] = outcome
+            if (group, index) in playing:
+                going_on[group, index] = observation
+            elif (following := next(unplayed, None)) is not None:
+                playing[group, index], own_seed = (following, None), episode_seed(seed, EVALUATION, 0, following)
+                if not deterministic:
+                    torch.manual_seed(own_seed)
+                requests[index] = Request(seed=own_seed)
+        for (_, index), action in actions_for(going_on).items():
             if isinstance(action, np.ndarray) and action.dtype.kind == "f" and not np.isfinite(action).all():
                 raise FloatingPointError("the policy gave a NaN action in an evaluation; check the env's observations")
-            playing[place] = number, state
-            return Request(action=action)
-        if (following := next(unplayed, None)) is None:
-            return None
-        playing[place], own_seed = (following, None), episode_seed(seed, EVALUATION, 0, following)
-        if not deterministic:
-            torch.manual_seed(own_seed)
-        return Request(seed=own_seed)
+            requests[index] = Request(action=action)
+        return requests
 
     waiting = deque(groups)
     while waiting and not stop():
         group = waiting.popleft()
         is_new = not any((group, index) in playing for index in range(group.size))
-        results = dict.fromkeys(range(group.size), ()) if is_new else group.receive()
-        requests = {index: one for index, result in results.items() if (one := next_request((group, index), *result))}
-        if requests:
+        results = dict.fromkeys(range(group.size), (None, None)) if is_new else group.receive()
+        if requests := next_requests(group, results):
             group.send(requests)
             waiting.append(group)
     return judged_together([outcomes[number] for number in sorted(outcomes)])

@@ -18,8 +18,9 @@ from graphher_cli.config.settings import Settings
 from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, SuccessRule, with_time_limit
 from graphher_cli.envs.vector.worker import Worker, receive_message
 from graphher_cli.errors import RunFailed
+from graphher_cli.importing import importing_libraries
 
-ENVS_EACH = 5  # Each message carries a step of them all, so the processes take turns less often.
+ENVS_EACH = 10  # Each message carries a step of them all, so the processes take turns less often.
 MIN_EPISODES_EACH = 10  # Fewer would not repay a worker's start.
 CLOSING_SECONDS = 5.0
 
@@ -66,7 +67,8 @@ class EnvGroup(gymnasium.Env):
 
 def _build(settings: Settings, rule: SuccessRule) -> EnvGroup:
     envs = (with_time_limit(build_env(settings.env, settings.seed), settings.eval.max_steps) for _ in range(ENVS_EACH))
-    return EnvGroup([OutcomeRecorder(env, rule, settings.log.info_keys) for env in envs])
+    with importing_libraries():
+        return EnvGroup([OutcomeRecorder(env, rule, settings.log.info_keys) for env in envs])
 
 
 class EnvWorker:

@@ -237,7 +237,7 @@ class EvalSettings(Section):
         {}, "More evaluation envs: a name, and the env's further kwargs."
     )
     sampled: bool = setting(False, "Also plays each evaluation with sampled actions.")
-    workers: NonNegativeInt = setting(0, "Processes that share the episodes, which must not depend on each other.")
+    workers: NonNegativeInt = setting(0, "Further processes that share the episodes, which must be independent.")
 
 
 class LogSettings(Section):

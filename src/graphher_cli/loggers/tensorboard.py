@@ -29,8 +29,9 @@ class TensorBoardLogger:
             time.sleep(1)
         # A START event hides what a killed run wrote from its step on. TensorBoard's plugins ignore the first START
         # of a run, and the earlier files may hold none, so a second one follows the one that `purge_step` writes.
-        self._writer: Any = SummaryWriter(str(directory), purge_step=first_step)
-        self._writer.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
+        self._writer = SummaryWriter(str(directory), purge_step=first_step)
+        events: Any = self._writer.file_writer
+        events.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
         if self._folder.has_config():
             self._writer.add_text("config", textwrap.indent(self._folder.read_config_text(), "    "), first_step)
 
