@@ -44,13 +44,11 @@ def play(
     own = EnvGroup([OutcomeRecorder(with_time_limit(env, max_steps), rule, info_keys)], on_step)
     groups: list[Any] = [*workers, *[own] * OWN_TURNS] if workers and deterministic else [own]
     outcomes: dict[int, Outcome] = {}
-    has_history = any(piece.has_history for piece in agent.interface.env_pipeline.leaves())
     unplayed = iter(range(episodes))
     playing: dict[Place, tuple[int, Any]] = {}  # each busy env's episode, and the agent's state in it
 
     def actions_for(observations: dict[Place, Any]) -> dict[Place, Any]:
-        # A history is each env's own, and `predict` could not tell a list of tuples from one observation.
-        if len(observations) > 1 and not (has_history or isinstance(next(iter(observations.values())), tuple)):
+        if len(observations) > 1 and _can_batch(agent, next(iter(observations.values()))):
             actions, _ = agent.predict(list(observations.values()), deterministic=True)
             return dict(zip(observations, actions, strict=True))
         chosen = {}
@@ -88,6 +86,12 @@ def play(
             group.send(requests)
             waiting.append(group)
     return judged_together([outcomes[number] for number in sorted(outcomes)])
+
+
+def _can_batch(agent: Agent, observation: Any) -> bool:
+    """A history is each env's own, and `predict` could not tell a list of tuples from one observation."""
+    has_history = any(piece.has_history for piece in agent.interface.env_pipeline.leaves())
+    return not (has_history or isinstance(observation, tuple))
 
 
 def require_finite(outcome: Outcome) -> None:
