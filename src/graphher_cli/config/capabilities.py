@@ -6,6 +6,7 @@ Classes go by their dotted names, so that settings and Tab completion can read t
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -55,6 +56,7 @@ def descriptions(group: str) -> dict[str, str]:
     }
 
 
+@cache
 def lineage(group: str, name: str) -> list[str]:
     """A bundled option's name, and then those of the options that it extends through its defaults list."""
     bases = [base for base in read_unresolved(CONF / group / f"{name}.yaml").get("defaults", ()) if base != "_self_"]

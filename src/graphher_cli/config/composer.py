@@ -74,10 +74,13 @@ class Composer:
         if config_dir is not None:
             self.search_path.prepend("command-line", f"user://{config_dir}", anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(self.search_path)
+        self._options: dict[str, list[str]] = {}
 
     def options(self, group: str) -> list[str]:
         """The names of a group's options, the user's included."""
-        return [name for name in self.loader.get_group_options(group) if name != AUTO]
+        if group not in self._options:  # Hydra copies its whole repository for each such question.
+            self._options[group] = [name for name in self.loader.get_group_options(group) if name != AUTO]
+        return self._options[group]
 
     @contextlib.contextmanager
     def errors_explained(self) -> Iterator[None]:
