@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -8,6 +9,7 @@ from graphher_cli.envs import gl
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
 torch.set_num_threads(1)
+gc.set_threshold(20_000)  # By default the collector searches the libraries' millions of objects far too often.
 
 
 def pytest_addoption(parser):

@@ -59,10 +59,10 @@ def test_no_step_spans_an_evaluation_however_the_robot_resets(start, buffer, alg
 
 
 def coarse(env):
-    return gymnasium.wrappers.TransformObservation(env, np.zeros_like, env.observation_space)
+    return gymnasium.wrappers.TransformObservation(env, lambda at: np.floor(4 * at + 0.5), env.observation_space)
 
 
-def test_a_robot_whose_sensor_shows_no_motion_is_waited_for():
+def test_a_robot_whose_sensor_is_coarse_is_waited_for():
     sensor = f"env.wrappers=[{{_target_:{__name__}.coarse}}]"
     assert evaluated_steps(trained("run", ONE, TRAINS, "env.kwargs.start=home", sensor)) == [45, 85, 120]
     assert ROBOT.jumps == 0

@@ -5,7 +5,7 @@ import textwrap
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from graphher_cli.loggers.base import StepMarker
 from graphher_cli.runs.folder import RunFolder
@@ -30,8 +30,8 @@ class TensorBoardLogger:
         # A START event hides what a killed run wrote from its step on. TensorBoard's plugins ignore the first START
         # of a run, and the earlier files may hold none, so a second one follows the one that `purge_step` writes.
         self._writer = SummaryWriter(str(directory), purge_step=first_step)
-        events: Any = self._writer.file_writer
-        events.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
+        self._events = cast(Any, self._writer.file_writer)
+        self._events.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
         if self._folder.has_config():
             self._writer.add_text("config", textwrap.indent(self._folder.read_config_text(), "    "), first_step)
 
@@ -54,7 +54,7 @@ class TensorBoardLogger:
         gif = gif_of(video)
         width, height = Image.open(io.BytesIO(gif)).size
         image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
-        self._writer.file_writer.add_summary(Summary(value=[Summary.Value(tag="eval/video", image=image)]), step)
+        self._events.add_summary(Summary(value=[Summary.Value(tag="eval/video", image=image)]), step)
 
     def close(self, failed: bool) -> None:
         """Closes the event file."""

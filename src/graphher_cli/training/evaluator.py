@@ -85,8 +85,8 @@ class Evaluator:
             again = self._random_steps()
             repeats = all(map(data_equivalence, expected, itertools.islice(again, len(expected))))
         # A reset shows only if the steps have led away from the start, which a coarse sensor may not see.
-        has_moved = not any(data_equivalence(expected[0], late) for late in (expected[-1], expected_last))
-        if not (repeats and has_moved):  # A real robot, for one, ignores its seed.
+        has_moved = not all(data_equivalence(expected[0], later) for later in expected[1:])
+        if not repeats or (self._task.probe.moves and not has_moved):  # A real robot, for one, ignores its seed.
             self._waits = _may_share_first_env(settings)
             return
         reset_training_envs()

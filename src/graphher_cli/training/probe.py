@@ -54,6 +54,7 @@ class Probe:
     step_bytes: float = 0.0  # What a buffer needs for one step.
     contract: GoalContract | None = None  # Only with hindsight.
     first_step: Step = field(init=False)
+    moves: bool = False  # Whether any step changed the observation.
     repeatable: bool = True  # Whether the same seed and action gave that step again.
 
 
@@ -139,7 +140,9 @@ def _play(envs: VecEnv, buffer: EpisodeReplayBuffer, probe: Probe, max_steps: in
         # At an episode's end, `following` already belongs to the next episode.
         last = {key: np.array([value]) for key, value in infos[0].pop("terminal_observation", {}).items()}
         probe.info_keys |= set(infos[0]) - {"TimeLimit.truncated", "episode"}  # The vector env adds these.
-        buffer.add(observation, last or following, action, reward, done, infos)
+        reached: Any = last or following
+        probe.moves |= not all(np.array_equal(observation[key], values) for key, values in reached.items())
+        buffer.add(observation, reached, action, reward, done, infos)
         observation = following
         if done:
             probe.episodes += 1
