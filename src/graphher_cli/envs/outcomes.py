@@ -11,7 +11,7 @@ import numpy as np
 from graphher_cli.errors import UsageError
 from graphher_cli.spaces.keys import ENV_REWARD
 
-SUCCESS_KEYS = ("is_success", "success")
+SUCCESS_KEYS = ("is_success", "success", "succeed")
 OUTCOME = "graphher.outcome"  # the info key under which an episode's last step carries its outcome
 SEEN_KEY = "success_key"  # the entry of an outcome that names its flag, if the rule had no signal to start with
 Outcome = dict[str, Any]
