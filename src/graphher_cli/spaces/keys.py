@@ -10,6 +10,7 @@ OBSERVATION = "observation"
 ACHIEVED_GOAL = "achieved_goal"
 DESIRED_GOAL = "desired_goal"
 GOAL_KEYS = (ACHIEVED_GOAL, DESIRED_GOAL)
+TASK = "task"  # with `env.tasks`: the index of the task that an episode plays, as an integer
 
 # A graph in an observation becomes these arrays.
 NODES = "graph.nodes"  # (nodes, features)
