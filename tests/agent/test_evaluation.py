@@ -13,6 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from tiny_runs import info, rows, tiny, trained
 from toy_run_envs import Robot, Scripted
 
+from graphher_cli.agent.behaviour import Behaviour
 from graphher_cli.agent.evaluation import play
 from graphher_cli.agent.saved_run import SavedRun
 from graphher_cli.agent.workers import started_workers
@@ -72,7 +73,9 @@ def test_workers_give_the_scores_of_one_env_and_do_not_outlive_their_use():
     assert info(run)["last_eval"]["return"] == np.mean([one["return"] for one in in_order])
     with started_workers(saved.settings, saved.rule, 21) as workers:
         assert len(workers) == 2
-        play_in = partial(play, saved.agent, saved.build_env(), saved.rule, 21, 0, 9)
+        play_in = partial(
+            play, saved.agent, saved.build_env(), saved.rule, 21, 0, 9, behaviour=Behaviour(saved.agent, None)
+        )
         assert play_in(workers=workers, stop=iter([False] * 5 + [True]).__next__) == []
         assert play_in(workers=workers) == play_in(workers=workers[:1]) == in_order
     assert psutil.Process().children() == before

@@ -62,39 +62,49 @@ FINAL_GOALS = ("buffer.goal_selection_strategy=final", "env.kwargs.speed=0.003",
     ("kind", "setting", "overrides"),
     [
         ("no_updates", "algo.learning_starts", [*CART, "algo.learning_starts=60"]),
-        ("goal_unmoved", "buffer.relay", [*CART, "env.kwargs.speed=0"]),
+        ("goal_unmoved", "no scene", [*CART, "env.kwargs.speed=0"]),
         ("all_rewarded", "buffer.goal_selection_strategy=final", [*CART, "env.kwargs.speed=0.01"]),
         ("none_rewarded", "buffer.horizon", [*CART, *LONG_EPISODES, *FINAL_GOALS]),
         ("evaluation_gap", "algo.ent_coef", tiny("Point", "rollout", "a2c", "env.id=Jiggle-v0", "total_steps=80")),
-        ("actions_at_bound", "algo.action_penalty", [*CART, "algo.actor_learning_rate=10", "algo.action_penalty=0"]),
-        ("values_at_clamp", "algo.learning_rate", [*CART, "algo.learning_rate=30", "algo.actor_learning_rate=1e-6"]),
+        ("no_success", "curriculum", CART),
     ],
 )
 def test_a_run_with_one_fault_gets_that_finding(kind, setting, overrides, capsys):
-    (finding,) = diagnose(RunFolder(trained("run", overrides)))
+    finding, *_ = diagnose(RunFolder(trained("run", overrides)))
     assert finding.kind == kind
-    assert setting in finding.advice
+    assert setting in str(finding)
     assert f"hint: {finding}" in capsys.readouterr().err
 
 
-# Every symptom that a run which learns can show too.
-SYMPTOMS = {"train/n_updates": 9, "train/actions_at_bound_share": 1, "train/targets_at_clamp_share": 0.9}
-SYMPTOMS |= {"her/rewarded_share": 1, "result/episodes": 10}
+SYMPTOMS = {"train/n_updates": 9, "her/rewarded_share": 1, "result/episodes": 10}  # A run that learns can show these.
 
 
-def kinds(config=(), returns=(-50,) * 6, **last):
-    rows = [{"step": 100 * row, "result/return": value} | SYMPTOMS for row, value in enumerate(returns, 1)]
+def kinds(config=(), returns=(-50,) * 6, logged=(), **last):
+    rows = [
+        {"step": 100 * row, "result/return": value} | SYMPTOMS | dict(logged) for row, value in enumerate(returns, 1)
+    ]
     rows[-1] |= {f"eval/{name}": value for name, value in last.items()}
     return [finding.kind for finding in findings(dict(config), rows)]
 
 
 def test_symptoms_count_only_in_a_run_that_did_not_learn():
-    assert kinds(success_rate=0.4) == kinds() == ["all_rewarded", "actions_at_bound", "values_at_clamp"]
+    assert kinds(success_rate=0.4) == kinds() == ["all_rewarded"]
     assert kinds(success_rate=0.5) == []
     assert kinds({"pass_mark": {"success_rate": 0.3}}, success_rate=0.4) == []
     assert kinds({"pass_mark": {"mean_return": -60}}, **{"return": -50}) == []
     assert kinds(returns=(-50, -48, -40, -30, -21, -20)) == []
     assert kinds(returns=(-50, -30, -40, -30, -45, -25))  # a rise that is within the noise
+
+
+def test_a_failing_run_gets_a_hint_also_where_no_cause_shows():
+    assert kinds(returns=(-50, -48, -40, -30, -21, -20), success_rate=0) == ["still_learning"]
+    assert kinds(logged={"her/rewarded_share": 0.5, "result/success": 1}, success_rate=0) == ["rare_success"]
+
+
+def test_plays_successes_are_not_put_down_to_the_policys_noise():
+    logged = {"result/success": 6, "play/share": 0.6, "play/success_rate": 1}
+    assert kinds(logged=logged, success_rate=0) == ["only_play_succeeds"]
+    assert kinds(logged=logged | {"play/share": 0.1, "play/success_rate": 0}, success_rate=0) == ["evaluation_gap"]
 
 
 def test_a_dense_reward_is_expected_to_reward_every_row():

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from graphher_cli.agent.agent import Agent
+from graphher_cli.agent.behaviour import Behaviour
 from graphher_cli.agent.workers import EnvGroup, EnvWorker, Request
 from graphher_cli.envs.outcomes import Outcome, OutcomeRecorder, SuccessRule, judged_together, with_time_limit
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
-from graphher_cli.runs.logs import COUNTED, OUTCOMES
+from graphher_cli.runs.logs import BEHAVIOURS, COUNTED, OUTCOMES
 
 OWN_TURNS = 6  # The steps that this process takes while a worker takes one in each of its envs.
 Place = tuple[Any, int]  # a group of envs, and the index of one of them
@@ -32,11 +33,13 @@ def play(
     deterministic: bool = True,
     stop: Callable[[], bool] = lambda: False,
     workers: Sequence[EnvWorker] = (),
+    behaviour: Behaviour | None = None,
 ) -> list[Outcome]:
     """Plays episodes in order, and gives their outcomes. Sampled actions are seeded by their episode.
 
     `max_steps` ends the episodes of an env that has no time limit. `on_step` gets the info of each reset and step.
     Once `stop()` is true, no further step is taken. A NaN or infinite action or return raises `FloatingPointError`.
+    With `behaviour`, the outcomes gain its flags.
 
     `workers` play beside `env`, if the actions are deterministic. They are served in turn, so which one plays an
     episode never depends on their speed. The policy acts for all of a worker's envs in one pass.
@@ -46,6 +49,7 @@ def play(
     outcomes: dict[int, Outcome] = {}
     unplayed = iter(range(episodes))
     playing: dict[Place, tuple[int, Any]] = {}  # each busy env's episode, and the agent's state in it
+    notes: dict[Place, list[Any]] = {}  # what `behaviour` keeps of each busy env's observations
 
     def actions_for(observations: dict[Place, Any]) -> dict[Place, Any]:
         if len(observations) > 1 and _can_batch(agent, next(iter(observations.values()))):
@@ -61,9 +65,12 @@ def play(
     def next_requests(group: Any, results: dict[int, Any]) -> dict[int, Request]:
         requests, going_on = {}, {}
         for index, (observation, outcome) in results.items():
+            if behaviour is not None and (group, index) in playing:
+                notes.setdefault((group, index), []).append(behaviour.note(observation))
             if outcome is not None:
                 require_finite(outcome)
-                outcomes[playing.pop((group, index))[0]] = outcome
+                flags = {} if behaviour is None else behaviour.judge(notes.pop((group, index)))
+                outcomes[playing.pop((group, index))[0]] = flags | outcome
             if (group, index) in playing:
                 going_on[group, index] = observation
             elif (following := next(unplayed, None)) is not None:
@@ -101,8 +108,12 @@ def require_finite(outcome: Outcome) -> None:
 
 
 def summarise(outcomes: list[Outcome], info_keys: Sequence[str] = ()) -> dict[str, Any]:
-    """The rates of success, the outcome counts, and the means of return, length and `info_keys`. Unknown is None."""
-    known = {name: [one[name] for one in outcomes if one[name] is not None] for name in (*COUNTED, *info_keys)}
+    """The rates of success, the outcome counts, and the means of return, length and `info_keys`. Unknown is None.
+
+    It also has the share of each of the `BEHAVIOURS` that the episodes tell.
+    """
+    more = [*(name for name in BEHAVIOURS if any(name in one for one in outcomes)), *info_keys]
+    known = {name: [one[name] for one in outcomes if one.get(name) is not None] for name in (*COUNTED, *more)}
     counts = {name: sum(known[name]) if known[name] else None for name in OUTCOMES}
     means = {name: float(np.mean(values)) if values else None for name, values in known.items()}
     returns = [outcome["return"] for outcome in outcomes]
@@ -114,7 +125,7 @@ def summarise(outcomes: list[Outcome], info_keys: Sequence[str] = ()) -> dict[st
         "return_std": float(np.std(returns)),
         "length": float(np.mean([outcome["length"] for outcome in outcomes])),
         **counts,
-        **{key: means[key] for key in info_keys},
+        **{key: means[key] for key in more},
     }
 
 
@@ -124,6 +135,8 @@ def describe(result: dict[str, Any], info_keys: Sequence[str] = ()) -> str:
     also = "" if on_any_step in (None, rate) else f" ({on_any_step:.0%} on any step)"
     success = "" if rate is None else f"success {rate:.0%}{also}, "
     more = "".join(f", {key} {result[key]:.5g}" for key in info_keys if result.get(key) is not None)
-    return (
+    did = ", ".join(f"{name} {result[name]:.0%}" for name in BEHAVIOURS[:3] if name in result.keys() - set(info_keys))
+    line = (
         f"{success}return {result['return']:.2f} ± {result['return_std']:.2f}{more} over {result['episodes']} episodes"
     )
+    return f"{line} ({did})" if did and rate != 1 else line

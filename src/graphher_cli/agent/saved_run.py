@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 
 from graphher_cli.agent.agent import agent_from_model
+from graphher_cli.agent.behaviour import Behaviour
 from graphher_cli.agent.evaluation import play
 from graphher_cli.agent.workers import started_workers
 from graphher_cli.config.environment import build_env
@@ -66,4 +67,5 @@ class SavedRun:
         seed = settings.evaluation_seed if seed is None else seed
         with started_workers(settings, self.rule, episodes if in_workers and deterministic else 0) as workers:
             options: Any = {"info_keys": settings.log.info_keys, "deterministic": deterministic, "workers": workers}
+            options["behaviour"] = Behaviour(self.agent, settings.scene)
             return play(self.agent, env, self.rule, episodes, seed, settings.eval.max_steps, on_step, **options)

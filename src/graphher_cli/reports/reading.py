@@ -15,7 +15,7 @@ from graphher_cli.errors import UsageError
 from graphher_cli.reports.statistics import Floats
 from graphher_cli.runs.diagnosis import Finding, findings
 from graphher_cli.runs.folder import RunFolder, find_runs
-from graphher_cli.runs.logs import METRIC_COLUMNS, OUTCOMES, STAGE, Row
+from graphher_cli.runs.logs import BEHAVIOURS, METRIC_COLUMNS, OUTCOMES, STAGE, Row
 
 # What the figure of losses and hindsight shares shows, with the title of each panel.
 DIAGNOSTICS = {
@@ -29,7 +29,13 @@ DIAGNOSTICS = {
     "her/rewarded_share": "Relabelled rows rewarded",
     "her/unmoved_episode_share": "Episodes with the goal unmoved",
 }
-ANY_STEP = "eval/success_any_step"  # the share of episodes that succeeded at some step
+# The shares of evaluation episodes that the table of results shows beside success, with their headings.
+SHARES = {
+    "eval/success_any_step": "At any step",
+    "eval/reached": "Object reached",
+    "eval/moved": "Moved",
+    "eval/lifted": "Lifted",
+}
 COLUMNS = (*METRIC_COLUMNS, *DIAGNOSTICS, STAGE)
 
 
@@ -101,7 +107,8 @@ def read_runs(directories: Sequence[Path]) -> list[Run]:
 
 def is_share(column: str) -> bool:
     """Whether a column of metrics.csv lies between 0 and 1."""
-    return column.endswith(("_share", "/success_rate")) or (column.startswith("eval/") and column.endswith("_any_step"))
+    is_evaluated = column.startswith("eval/") and column.rpartition("/")[2] in ("success_any_step", *BEHAVIOURS)
+    return is_evaluated or column.endswith(("_share", "/success_rate"))
 
 
 def printable(text: str) -> str:
@@ -142,7 +149,7 @@ def _is_further_score(name: str, logged: Container[str]) -> bool:
     """Whether a column scores a variant or an info key. A run that was never evaluated has the latter from training."""
     group, _, rest = name.partition("/")
     scored = group == "eval" or (group == "result" and f"eval/{rest}" not in logged)
-    return name == ANY_STEP or (scored and name not in METRIC_COLUMNS and not name.endswith("/length"))
+    return scored and name not in METRIC_COLUMNS and not name.endswith(("/length", "/goal_in_air"))
 
 
 def _comparable(config: dict[str, Any]) -> dict[str, Any]:

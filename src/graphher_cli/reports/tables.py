@@ -8,7 +8,7 @@ from typing import NamedTuple
 from graphher_cli.reports.curves import logged_series
 from graphher_cli.reports.formats import MISSING, Table, duration, score, share, short_number, time_unit, with_interval
 from graphher_cli.reports.grouping import UNSET, differing_keys, natural_order
-from graphher_cli.reports.reading import ANY_STEP, Run, is_share, printable
+from graphher_cli.reports.reading import SHARES, Run, is_share, printable
 from graphher_cli.reports.statistics import Estimate
 from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary, further_columns
 from graphher_cli.runs import STATUSES
@@ -30,8 +30,8 @@ def results(summaries: Sequence[Summary], threshold: float) -> Table:
             row["Demonstrated steps"] = short_number(_demo_steps(summary))
         if timed:
             row["Success"] = with_interval(summary.final["success"], share)
-        if ANY_STEP in further_columns(summaries):
-            row["At any step"] = with_interval(summary.further.get(ANY_STEP, Estimate()), share)
+        for column in filter(further_columns(summaries).__contains__, SHARES):
+            row[SHARES[column]] = with_interval(summary.further.get(column, Estimate()), share)
         row["Return"] = with_interval(summary.final["return"], score)
         if summary.arrivals:
             steps, seconds = summary.arrivals["steps"], summary.arrivals["seconds"]
@@ -49,7 +49,7 @@ def further_scores(summaries: Sequence[Summary]) -> Table:
         [printable(column), one.label, with_interval(one.further[column], share if is_share(column) else score)]
         for column in further_columns(summaries)
         for one in summaries
-        if column in one.further and column != ANY_STEP
+        if column in one.further and column not in SHARES
     ]
     return Table(["Further score", "Group", "Final"], rows)
 

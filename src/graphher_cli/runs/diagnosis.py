@@ -1,23 +1,21 @@
-"""Why a run did not learn, as far as its config and metrics.csv show.
+"""Why a run did not learn, from what its policy did in the last evaluation, with the next thing to try.
 
-Saturated actions and clamped values are also normal in runs that learn. So a run is first judged by its scores,
-and only one that did not learn is searched for causes.
+The finding is the first link that fails, of reaching the object, moving it, lifting it, and ending at the goal.
 """
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.runs.logs import Row
 
-LEARNT = 0.5  # the success rate from which a run has learnt
+LEARNT = 0.5  # the share of episodes from which a policy can do something
+GAP = 0.25  # between two shares of episodes
 FEW_EPISODES = 10  # fewer training episodes give no success rate
-UNMOVED = 0.95  # of episodes
 ALL_REWARDED, NONE_REWARDED = 0.98, 0.01  # of relabelled rows
-AT_BOUND = 0.9  # of action values
-AT_CLAMP = 0.5  # of Q-targets
+UNMOVED = 0.95  # of training episodes
 
 
 class Finding(NamedTuple):
@@ -37,34 +35,34 @@ def diagnose(folder: RunFolder) -> list[Finding]:
 
 
 def findings(config: dict[str, Any], rows: Sequence[Row]) -> list[Finding]:
-    """The findings for a run with this config and these rows of metrics.csv."""
+    """The findings for a run with this config and these rows of metrics.csv.
+
+    A share that was never logged is NaN here, so that every comparison with it is false.
+    """
     if not rows:
         return []
-    algo = config.get("algo") or {}
-    if finding := _no_updates(algo, rows):
+    if finding := _no_updates(config.get("algo") or {}, rows):
         return [finding]  # whatever else the logs show is the untrained policy's doing
     late = [row for row in rows if row["step"] > rows[-1]["step"] / 2]
-    trained = _training_success(late)
-    evaluated = _last(rows, "eval/success_rate")
+    scores = _evaluation(rows, "eval/")
+    success = scores.get("success_rate", _training_success(late))
     mark = config.get("pass_mark") or {}
-    success = trained if evaluated is None else evaluated
-    if success is not None and success >= min(LEARNT, mark.get("success_rate") or LEARNT):
+    wanted_return = math.nan if mark.get("mean_return") is None else mark["mean_return"]
+    if success >= min(LEARNT, mark.get("success_rate") or LEARNT) or scores.get("return", math.nan) >= wanted_return:
         return []
-    final_return, wanted_return = _last(rows, "eval/return"), mark.get("mean_return")
-    if final_return is not None and wanted_return is not None and final_return >= wanted_return:
-        return []
-    if trained is not None and evaluated is not None and trained >= max(LEARNT, 2 * evaluated):
-        return [_only_with_noise(algo, trained, evaluated)]
-    if _return_rose(rows):
-        return []
-    return [*_hindsight(config.get("buffer") or {}, late), *_saturation(algo, late)]
+    found = [_exploring(config.get("algo") or {}, scores, late), _behaviour(scores)]
+    if not any(found) and not config.get("scene"):
+        found = [_without_scene(config.get("buffer") or {}, scores, late, _return_rose(rows))]
+    if not any(found) and success < LEARNT:
+        found = [_without_cause(success, rows)]
+    return [finding for finding in found if finding]
 
 
 def _no_updates(algo: dict[str, Any], rows: Sequence[Row]) -> Finding | None:
     steps = int(rows[-1]["step"])
     warm_up = algo.get("learning_starts") or 0
-    updates = _last(rows, "train/n_updates")  # Not every algorithm logs this.
-    if updates or (updates is None and warm_up < steps):
+    updates = _values(rows, "train/n_updates")  # Not every algorithm logs this.
+    if any(updates) or (not updates and warm_up < steps):
         return None
     if warm_up >= steps:
         advice = f"Set algo.learning_starts, now {warm_up:,}, well below total_steps."
@@ -73,54 +71,115 @@ def _no_updates(algo: dict[str, Any], rows: Sequence[Row]) -> Finding | None:
     return Finding("no_updates", f"No update was made in {steps:,} steps.", advice)
 
 
-def _only_with_noise(algo: dict[str, Any], trained: float, evaluated: float) -> Finding:
+def _exploring(algo: dict[str, Any], scores: Row, late: Sequence[Row]) -> Finding | None:
+    """Whether guided play, or the policy's noise, succeeds where the evaluation does not."""
+    evaluated, played = scores.get("success_rate", math.nan), _mean(late, "play/success_rate")
+    if played >= evaluated + GAP:
+        return Finding(
+            "only_play_succeeds",
+            f"Guided play succeeds in {played:.0%} of its late episodes, but the policy in {evaluated:.0%}.",
+            "The task can be done and the buffer holds examples, so raise total_steps or algo.gradient_steps.",
+        )
+    trained = _training_success(late)
+    if (share := _mean(late, "play/share")) > 0:  # Only the policy's own episodes count.
+        trained = (trained - share * played) / (1 - share) if share < 1 else math.nan
+    if not (trained >= LEARNT and trained >= 2 * evaluated):
+        return None
     noise = next((key for key in ("exploration_noise", "exploration_final_eps") if key in algo), "ent_coef")
     return Finding(
         "evaluation_gap",
-        f"{trained:.0%} of late training episodes succeed, but {evaluated:.0%} of the last evaluation's, whose "
+        f"{min(trained, 1):.0%} of late training episodes succeed, but {evaluated:.0%} of the last evaluation's, whose "
         "actions are deterministic.",
         f"If the policy relies on its noise, lower algo.{noise}, or raise total_steps.",
     )
 
 
-def _hindsight(buffer: dict[str, Any], rows: Sequence[Row]) -> Iterator[Finding]:
-    unmoved = _mean(rows, "her/unmoved_episode_share")
-    rewarded = _mean(rows, "her/rewarded_share")
-    if unmoved >= UNMOVED:  # this alone makes hindsight reward every row
-        if unmoved < 1 and not buffer.get("priority_share"):
-            advice = "Replay the others more often with buffer.priority_share=0.5."
-        elif buffer.get("relay"):
-            advice = "Check that buffer.relay names the effector's columns, or raise total_steps."
-        else:
-            advice = "Check that achieved_goal follows the task. If an object must be reached first, set buffer.relay."
-        yield Finding("goal_unmoved", f"The achieved goal never moved in {unmoved:.0%} of late episodes.", advice)
-    elif rewarded >= ALL_REWARDED and _has_whole_rewards(rows):
+def _behaviour(scores: Row) -> Finding | None:
+    """The first link that fails in an evaluation. Only the first of them needs no scene."""
+    names = ("success_rate", "success_any_step", "at_goal", "reached", "moved", "lifted", "goal_in_air")
+    success, ever, at_goal, reached, moved, lifted, in_air = (scores.get(name, math.nan) for name in names)
+    if ever >= success + GAP:
+        return Finding(
+            "leaves_goal",
+            f"{ever:.0%} of episodes succeed on some step, but {success:.0%} on their last.",
+            "If touching the goal is enough, end the episode there. If it must be held, raise total_steps.",
+        )
+    if at_goal >= success + GAP:
+        return Finding(
+            "flag_stays_down",
+            f"{at_goal:.0%} of episodes end within the tolerance of the goal, but {success:.0%} succeed.",
+            "The env asks for more, such as a smaller distance, a lift or a release. See what sets its success flag, "
+            "and that the goals and the tolerance describe that.",
+        )
+    if reached < LEARNT:
+        return Finding(
+            "never_reaches",
+            f"The effector reaches the object in {reached:.0%} of episodes.",
+            "Watch it with graphher video. If the episode ends on the way, raise env.max_episode_steps. If it stops "
+            "beside the object, correct scene.effector or scene.object.reach. Otherwise raise total_steps.",
+        )
+    if reached >= LEARNT and moved < LEARNT:
+        return Finding(
+            "never_moves",
+            f"The effector reaches the object in {reached:.0%} of episodes, but moves it in {moved:.0%}.",
+            "Check that the achieved goal is the part that moves. If it needs a grasp, check scene.gripper. Otherwise "
+            "raise total_steps, or give demonstrations with demos.source.",
+        )
+    if in_air >= GAP and lifted < LEARNT * in_air:
+        return Finding(
+            "never_lifts",
+            f"{in_air:.0%} of the goals lie above the object, which is moved in {moved:.0%} of episodes but lifted in "
+            f"{lifted:.0%}.",
+            "Check scene.gripper.action and scene.gripper.closes. If they are right, raise total_steps, or give "
+            "demonstrations with demos.source.",
+        )
+    if reached >= LEARNT and success < LEARNT:
+        return Finding(
+            "misses_goal",
+            f"The object is moved in {moved:.0%} of episodes, but {at_goal:.0%} end with it at its goal.",
+            "Raise total_steps. If graphher video shows an obstacle in its way, give demonstrations with demos.source.",
+        )
+    return None
+
+
+def _without_scene(buffer: dict[str, Any], scores: Row, late: Sequence[Row], improves: bool) -> Finding | None:
+    """What the goals alone show."""
+    moved, rewarded = scores.get("moved", math.nan), _mean(late, "her/rewarded_share")
+    still = _mean(late, "her/unmoved_episode_share")
+    if still >= UNMOVED or (moved < LEARNT and not still < LEARNT):
+        share = f"{still:.0%} of late training" if still >= UNMOVED else f"{1 - moved:.0%} of the evaluation's"
+        return Finding(
+            "goal_unmoved",
+            f"The achieved goal never moved in {share} episodes, and the run has no scene to lead it to an object.",
+            "Check that achieved_goal follows the task. If an effector must move an object, graphher check says why "
+            "there is no scene, and you can declare one.",
+        )
+    if rewarded >= ALL_REWARDED and _has_whole_rewards(late) and not improves:
         farther = "buffer.horizon=null" if buffer.get("horizon") else "buffer.goal_selection_strategy=final"
-        yield Finding(
+        return Finding(
             "all_rewarded",
             f"Hindsight rewards {rewarded:.0%} of relabelled rows, so they hardly tell actions apart.",
-            f"Choose farther goals with {farther}, or tighten the tolerance in compute_reward.",
+            f"Choose farther goals with {farther}, or tighten the tolerance.",
         )
-    elif rewarded <= NONE_REWARDED:
-        yield Finding(
+    if rewarded <= NONE_REWARDED and not improves:
+        return Finding(
             "none_rewarded",
             f"Hindsight rewards {rewarded:.1%} of relabelled rows, so it adds almost no signal.",
             "Choose nearer goals with buffer.goal_selection_strategy=future and a small buffer.horizon, such as 5.",
         )
+    return None
 
 
-def _saturation(algo: dict[str, Any], rows: Sequence[Row]) -> Iterator[Finding]:
-    if (at_bound := _mean(rows, "train/actions_at_bound_share")) >= AT_BOUND:
-        penalty = "Raise algo.action_penalty, or lower" if "action_penalty" in algo else "Lower"
-        seen = f"{at_bound:.0%} of the policy's action values sit at a bound of the action space."
-        yield Finding("actions_at_bound", seen, f"{penalty} algo.learning_rate.")
-    if (at_clamp := _mean(rows, "train/targets_at_clamp_share")) >= AT_CLAMP:
-        yield Finding(
-            "values_at_clamp",
-            f"{at_clamp:.0%} of the Q-targets sit at their clamp.",
-            "Raise total_steps, or lower algo.learning_rate. If returns can lie beyond the clamp, "
-            "set algo.bound_targets=false.",
-        )
+def _without_cause(success: float, rows: Sequence[Row]) -> Finding:
+    """What can still be said of a run that fails for none of the known reasons."""
+    successes = int(sum(_values(rows, "result/success")))
+    seen = f"{success:.0%} of episodes succeed at the end, and {successes:,} did in all of training."
+    if _return_rose(rows):
+        return Finding("still_learning", f"{seen} The return has risen.", "Raise total_steps.")
+    if successes:
+        return Finding("rare_success", seen, "Raise total_steps, or tune algo.learning_rate and algo.gamma.")
+    advice = "Raise total_steps, start easier with a curriculum, or give demonstrations with demos.source."
+    return Finding("no_success", seen, advice)
 
 
 def _return_rose(rows: Sequence[Row]) -> bool:
@@ -140,20 +199,23 @@ def _has_whole_rewards(rows: Sequence[Row]) -> bool:
     return all(math.isfinite(total) and abs(total - round(total)) < 1e-6 for total in totals)
 
 
-def _training_success(rows: Sequence[Row]) -> float | None:
+def _training_success(rows: Sequence[Row]) -> float:
     episodes = sum(_values(rows, "result/episodes"))
     successes = _values(rows, "result/success")
-    return sum(successes) / episodes if successes and episodes >= FEW_EPISODES else None
+    return sum(successes) / episodes if successes and episodes >= FEW_EPISODES else math.nan
+
+
+def _evaluation(rows: Sequence[Row], prefix: str) -> Row:
+    """The latest value of each column under `prefix`."""
+    cells = (cell for row in rows for cell in row.items())
+    return {
+        name.removeprefix(prefix): value for name, value in cells if name.startswith(prefix) and math.isfinite(value)
+    }
 
 
 def _values(rows: Sequence[Row], column: str) -> list[float]:
     return [row[column] for row in rows if math.isfinite(row.get(column, math.nan))]
 
 
-def _last(rows: Sequence[Row], column: str) -> float | None:
-    return next(reversed(_values(rows, column)), None)
-
-
 def _mean(rows: Sequence[Row], column: str) -> float:
-    """NaN if the column was never logged, so that every comparison with it is false."""
     return statistics.fmean(_values(rows, column) or [math.nan])

@@ -17,6 +17,8 @@ Row = dict[str, Any]
 EPISODES, METRICS = "episodes.csv", "metrics.csv"
 OUTCOMES = ("success", "failed", "truncated", "terminated")
 COUNTED = (*OUTCOMES, "success_any_step")
+# What an evaluation episode did with its object, and whether its goal lay above that. Reports show the first three.
+BEHAVIOURS = ("reached", "moved", "lifted", "at_goal", "goal_in_air")
 EPISODE_COLUMNS = ["step", "env", "length", "return", *COUNTED]
 STAGE = "curriculum/stage"
 METRIC_COLUMNS = [

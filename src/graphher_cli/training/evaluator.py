@@ -14,6 +14,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from graphher_cli.agent import evaluation
 from graphher_cli.agent.agent import Agent, saved_model
+from graphher_cli.agent.behaviour import Behaviour
 from graphher_cli.agent.workers import EnvWorker, started_workers
 from graphher_cli.config.constructors import policy_recipe
 from graphher_cli.config.environment import build_env
@@ -24,6 +25,7 @@ from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.episode_log import EpisodeLog
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.runs.logs import BEHAVIOURS
 from graphher_cli.spaces.codec import Arrays
 from graphher_cli.training.checks import CheckedRun
 from graphher_cli.training.console import say, warn
@@ -31,7 +33,7 @@ from graphher_cli.training.probe import SHARING_TEST_STEPS, first_env, trial_env
 from graphher_cli.training.snapshot import require_finite, rng_kept
 from graphher_cli.video import camera
 
-SCORES = ("success_rate", "success_any_step", "return", "length")
+SCORES = ("success_rate", "success_any_step", "return", "length", *BEHAVIOURS)
 
 Result = dict[str, Any]
 Stop = Callable[[], bool]
@@ -165,6 +167,7 @@ class Evaluator:
         play = partial(
             evaluation.play, self._agent, rule=self._task.rule, episodes=episodes, seed=seed,
             max_steps=settings.eval.max_steps, info_keys=settings.log.info_keys, stop=stop,
+            behaviour=Behaviour(self._agent, settings.scene),
         )  # fmt: skip
         with rng_kept():
             outcomes = play(self._task.env, workers=self._workers)
@@ -207,7 +210,7 @@ class Evaluator:
         for name, variant in variants.items():
             say(f"  {name}: {evaluation.describe(variant, keys)}")
         results = {"eval": result} | {f"eval/{name}": variant for name, variant in variants.items()}
-        return {f"{prefix}/{name}": one[name] for prefix, one in results.items() for name in (*SCORES, *keys)}
+        return {f"{prefix}/{name}": one.get(name) for prefix, one in results.items() for name in (*SCORES, *keys)}
 
     def saved_model(self) -> dict[str, Any]:
         """The model as it is now, in the form that a run's folder holds."""
