@@ -6,7 +6,8 @@ from tiny_runs import rows, train, trained, unregistered
 from toy_part_envs import Columns
 
 from graphher_cli.envs.goal_wrapper import GoalWrapper, Place, charge_early_endings
-from graphher_cli.spaces.keys import ENV_REWARD
+from graphher_cli.runs.folder import RunFolder
+from graphher_cli.spaces.keys import ENV_REWARD, GOAL_REWARD
 
 PLACES = {
     "columns": (Place(columns=[1, 2]), Place(columns=[-2, -1])),
@@ -43,6 +44,8 @@ def test_hindsight_applies_with_nothing_else_said():
         ("achieved:[1],desired:{info:goal}", "env.goal.desired.columns"),
         ("achieved:[1,2],desired:{info:gaol}", "Did you mean 'goal'"),
         ("achieved:{key:hand},desired:[3,4]", "reads the key 'hand'"),
+        ("achieved:[1,2],desired:{value:[1]}", "1 and 2 values"),
+        ("achieved:[1,2],desired:{offset:[1,1],info:goal}", "set nothing beside it"),
         ("achieved:[1,2]", "no 'env.goal.desired'"),
     ],
 )
@@ -79,6 +82,55 @@ def walk(moves, gamma=0.9, limit=10):
 def test_every_step_has_the_envs_own_reward_and_one_success_flag():
     infos = [step[4] for step in walk([1, 1])]
     assert [(info["is_success"], info[ENV_REWARD]) for info in infos] == [(False, 0.5), (True, 0.5)]
+
+
+@pytest.mark.parametrize(("reward", "paid"), [("tolerance", [0, -1]), ("flag", [-1, 0]), ("env", [0.5, 0.5])])
+def test_the_reward_is_the_chosen_one_and_the_tolerance_test_stays_at_hand(reward, paid):
+    env = GoalWrapper(Ledge(), Place(columns=[0]), Place(value=[1.0]), 0.1, reward)
+    env.reset()
+    steps = [env.step([1]), env.step([1])]  # The first meets the goal, and the second raises the flag.
+    assert [step[1] for step in steps] == paid
+    assert [step[4].get(GOAL_REWARD) for step in steps] == ([None, None] if reward == "tolerance" else [0, -1])
+
+
+def test_an_offset_counts_from_each_start_and_each_column_may_have_its_own_tolerance():
+    bare = Columns("columns", speed=1)
+    env = GoalWrapper(bare, Place(columns=[1, 2]), Place(offset=[0.3, 0.2]), [0.01, 0.25])
+    for seed in range(2):
+        goal = env.reset(seed=seed)[0]["achieved_goal"] + [0.3, 0.2]
+        steps = [env.step(np.array(move)) for move in ([0.2, 0], [0.1, 0])]
+        assert [step[1] for step in steps] == [-1, 0] and np.array_equal(steps[1][0]["desired_goal"], goal)
+
+
+class Flagged(Ledge):
+    """Has a flag at every step."""
+
+    def step(self, action):
+        *rest, info = super().step(action)
+        return *rest, {"success": False} | info
+
+
+gym.register("Flagged-v0", Flagged)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "given", "settled"),
+    [
+        ("Flagged-v0", "", ("flag", 20)),
+        ("Ledge-v0", ",tolerance:0.1", ("tolerance", 0.1)),
+        ("Ledge-v0", ",reward:env", ("env", 20)),
+    ],
+)
+def test_what_the_goal_leaves_open_is_measured_stored_and_kept(env_id, given, settled):
+    words = [f"env.id={env_id}", f"env.goal={{achieved:[1],desired:{{offset:[100]}}{given}}}", "buffer=replay"]
+    words = unregistered("Columns", "td3", "mlp", "env.max_episode_steps=5", *words)
+    goal = RunFolder(trained("run", words)).read_config()["env"]["goal"]
+    assert (goal["reward"], goal["tolerance"]) == settled and train("run", words) == 0
+
+
+def test_without_a_flag_a_tolerance_is_asked_for(capsys):
+    assert train("run", unregistered("Columns", "td3", "mlp", "env.goal={achieved:[1,2],desired:[3,4]}")) == 2
+    assert "Set env.goal.tolerance" in capsys.readouterr().err
 
 
 def test_without_hindsight_only_an_early_ending_away_from_the_goal_is_charged():

@@ -5,6 +5,7 @@ from PIL import Image
 from tiny_runs import assert_same_run, resume, trained
 
 from graphher_cli.envs.factory import make_env
+from graphher_cli.errors import UsageError
 
 
 @pytest.mark.parametrize("task", ["Reach", "Push", "PickAndPlace", "Slide"])
@@ -57,3 +58,26 @@ def test_panda_resumes_exactly_from_within_an_episode(tmp_path, capsys):
     assert_same_run(halves, whole)
     said = capsys.readouterr().err
     assert "yaw 11" in said and "warning" not in said and "ignores its seed" not in said
+
+
+@pytest.mark.parametrize(
+    ("env_id", "kwargs"),
+    [
+        ("graphher/MetaWorld-v0", {"task": "window-close"}),
+        ("metaworld:Meta-World/goal_observable", {"env_name": "basketball-v3", "seed": 0}),
+    ],
+)
+def test_a_meta_world_episode_is_new_follows_its_seed_and_starts_from_a_true_observation(env_id, kwargs):
+    env = make_env(env_id, kwargs)
+    first, other, again = (
+        np.array([env.reset(seed=seed)[0], *(env.step(np.ones(4))[0] for _ in range(3))]) for seed in (0, 1, 0)
+    )
+    assert np.array_equal(first, again) and all(one in env.observation_space for one in first)
+    for columns in (slice(4, 7), slice(36, 39)):  # the object and the goal
+        assert not np.allclose(first[0, columns], other[0, columns], atol=1e-3)
+        assert np.allclose(first[0, columns], first[1, columns], atol=0.01)
+
+
+def test_an_unknown_meta_world_task_is_named():
+    with pytest.raises(UsageError, match="Did you mean 'pick-place'"):
+        make_env("graphher/MetaWorld-v0", {"task": "pick_place"})

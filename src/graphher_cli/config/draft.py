@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from graphher_cli.config.capabilities import AUTO, COMPONENT, TABLES, lineage
 from graphher_cli.config.choices import Choices, SpaceFacts, fill_auto
 from graphher_cli.config.composer import Composer, Config
 from graphher_cli.config.sections import Section
-from graphher_cli.config.settings import EnvSettings, Seed, Settings
+from graphher_cli.config.settings import EnvSettings, GoalSettings, Seed, Settings
 from graphher_cli.errors import UsageError, suggest
 
 if TYPE_CHECKING:  # Scenes import Gymnasium, for which a misspelt key should not have to wait.
@@ -43,6 +44,17 @@ class Draft:
         self._tuned_like = Choices(*map(self._tuned_ancestor, Choices._fields, self._named))
         self._composed = {tuple(overrides): self.config}
 
+    def with_goal(self, settled: GoalSettings | None) -> Draft:
+        """This draft with `settled`'s reward and tolerance, where its own `env.goal` leaves them open."""
+        if self.env.goal is None or settled is None:
+            return self
+        taken = {
+            key: getattr(settled, key) for key in ("reward", "tolerance") if getattr(self.env.goal, key) in (AUTO, None)
+        }
+        draft = copy.copy(self)
+        draft.env = self.env.model_copy(update={"goal": self.env.goal.model_copy(update=taken)})
+        return draft
+
     def choices(self, facts: SpaceFacts) -> Choices:
         """The buffer, algorithm and policy. A combination with a file tuned/ENV_BUFFER_ALGO_POLICY is preferred."""
         names = (f"({'|'.join(TABLES[group])})" for group in Choices._fields)
@@ -68,6 +80,8 @@ class Draft:
             option = f"{like.algo}_{like.policy}"
             option = option if option in self.composer.options("tuned/scene") else "any"
             config = self._compose([f"tuned/scene={option}", *overrides])
+        if self.env.goal:
+            config = config | {"env": config["env"] | {"goal": self.env.goal.model_dump()}}
         return _without_hindsight(config) if control else config
 
     def settings(self, facts: SpaceFacts, scene: Scene | None = None, masked: bool = False) -> Settings:

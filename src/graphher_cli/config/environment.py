@@ -34,7 +34,7 @@ def _wrapped(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         env = instance_of(gymnasium.Env, spec, f"env.wrappers[{index}]", env)
     if goal := settings.goal:
         achieved, desired = (Place(**place.model_dump(exclude_none=True)) for place in (goal.achieved, goal.desired))
-        env = GoalWrapper(env, achieved, desired, goal.tolerance)
+        env = GoalWrapper(env, achieved, desired, goal.tolerance, goal.reward, settings.success_key)
     if settings.drop_keys:
         env = _without_keys(env, settings.drop_keys)
     return with_observed_mask(env) if settings.mask_actions else env

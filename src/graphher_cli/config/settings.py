@@ -4,7 +4,7 @@ Hydra composes on top of these defaults, and scripts/config_reference.py makes t
 The arguments of an algorithm, a buffer, a policy or a piece are stated by its constructor instead.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -58,12 +58,34 @@ class GoalPlace(Section):
         return {"columns": value} if isinstance(value, list) else value
 
 
+class DesiredPlace(GoalPlace):
+    """Where the desired goal is, or else what it is: a `value`, or an `offset` from the achieved goal at the reset."""
+
+    value: Annotated[list[float], Field(min_length=1)] | None = None
+    offset: Annotated[list[float], Field(min_length=1)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _from_one_source(self) -> Self:
+        if (self.value or self.offset) and len(self.model_dump(exclude_none=True)) > 1:
+            raise ValueError("a value or an offset is the whole goal, so set nothing beside it")
+        return self
+
+
 class GoalSettings(Section):
     """`env.goal`: makes a goal env of one that keeps its goals in columns or in `info`."""
 
     achieved: GoalPlace = setting(..., "A list of columns, or `{key: …}` or `{info: …}` with optional `columns`.")
-    desired: GoalPlace = setting(..., "The same for the desired goal.")
-    tolerance: NonNegativeFloat = setting(..., "The distance within which the goal is met.")
+    desired: DesiredPlace = setting(
+        ..., "The same, or a constant `{value: […]}`, or `{offset: […]}` from the achieved goal at the reset."
+    )
+    tolerance: NonNegativeFloat | Annotated[list[NonNegativeFloat], Field(min_length=1)] | None = setting(
+        None,
+        "The distance within which a goal is met, or one for each column. `null` is a fifth of the first distance.",
+    )
+    reward: Literal["auto", "flag", "tolerance", "env"] = setting(
+        "auto",
+        "What is learnt: the success `flag`, the `tolerance` test or the `env`'s reward. `auto` prefers the flag.",
+    )
 
 
 class EnvSettings(Section):

@@ -19,7 +19,8 @@ from graphher_cli.errors import UsageError, suggest
 from graphher_cli.importing import import_user_module
 
 ROBOTICS_IDS = re.compile(r"graphher/Fetch|Fetch|Hand|PointMaze|AntMaze|Adroit|Franka")
-EXTRAS = {"highway_env": "parking", "panda_gym": "panda"}  # the extra of this package that installs each module
+# The extra of this package that installs each module.
+EXTRAS = {"highway_env": "parking", "panda_gym": "panda", "metaworld": "metaworld"}
 
 
 def _register(env_id: str) -> str:

@@ -1,99 +1,147 @@
 """Makes a goal env of one that keeps its goals in columns or in `info`, and charges goal envs for ending early."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.outcomes import find_success_key, read_flag
+from graphher_cli.envs.outcomes import SUCCESS_KEYS, find_success_key, read_flag
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, ENV_REWARD, GOAL_KEYS, OBSERVATION
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, ENV_REWARD, GOAL_KEYS, GOAL_REWARD, OBSERVATION
 
 UNDISCOUNTED_HORIZON = 1000  # the steps that stand for "for ever" if gamma is 1
 
 
 class Place(NamedTuple):
-    """Where a goal is: under `info` if that is set, and otherwise under the observation's `key`."""
+    """Where a goal is: under `info` if that is set, and otherwise under the observation's `key`.
+
+    A desired goal may instead be a constant `value`, or an `offset` from the achieved goal at the reset.
+    """
 
     key: str = OBSERVATION
     info: str | None = None
     columns: list[int] | None = None  # None takes all
+    value: list[float] | None = None
+    offset: list[float] | None = None
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether the goal is a part of the observation."""
+        return self.info is None and self.value is None and self.offset is None
 
 
-class GoalWrapper(gymnasium.Wrapper):
-    """Adds `achieved_goal`, `desired_goal` and `compute_reward`. The reward is 0 within `tolerance`, and else -1.
+class GoalMapping:
+    """Gives an env's observations an `achieved_goal` and a `desired_goal`. It needs no env, so deployment shares it.
 
     The desired goal leaves the rest of the observation, where hindsight could not replace it. A value from `info`
     holds until the env gives another, since many envs give their goal at the reset only.
     """
 
-    def __init__(self, env: gymnasium.Env, achieved: Place, desired: Place, tolerance: float) -> None:
+    def __init__(self, achieved: Place, desired: Place) -> None:
+        self.achieved, self.desired = achieved, desired
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the goals of the last episode."""
+        self._held: dict[str, np.ndarray] = {}
+
+    def __call__(self, observation: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+        """The observation with its goals."""
+        arrays = dict(observation) if isinstance(observation, Mapping) else {OBSERVATION: observation}
+        achieved = self._read(ACHIEVED_GOAL, self.achieved, arrays, info)
+        if self.desired.offset is not None:
+            desired = self._held.setdefault(DESIRED_GOAL, achieved + self.desired.offset).copy()
+        else:
+            desired = self._read(DESIRED_GOAL, self.desired, arrays, info)
+        if len(achieved) != len(desired):
+            raise UsageError(
+                f"The two goals of env.goal have {len(achieved)} and {len(desired)} values. "
+                "Match them with env.goal.achieved.columns or env.goal.desired.columns."
+            )
+        if self.desired.is_observed:
+            rest = np.delete(arrays.pop(self.desired.key), self.desired.columns or slice(None))
+            arrays |= {self.desired.key: rest} if len(rest) else {}
+        return arrays | {ACHIEVED_GOAL: achieved, DESIRED_GOAL: desired}
+
+    def _read(self, key: str, place: Place, arrays: dict[str, Any], info: Mapping[str, Any]) -> np.ndarray:
+        if place.info is None:
+            return np.array(place.value or arrays[place.key], np.float64)[place.columns or slice(None)]
+        if place.info in info or key not in self._held:
+            self._held[key] = _info_value(key, place, info)
+        return self._held[key].copy()
+
+
+class GoalWrapper(gymnasium.Wrapper):
+    """Adds the goals of a `GoalMapping`, and a `compute_reward` that gives 0 within `tolerance` and else -1.
+
+    :param tolerance: a distance, or a limit for each column. None is one that inspection has yet to measure.
+    :param reward: what a step pays. `tolerance` is that test, `flag` is the env's success flag less 1, and `env` is
+        the env's own reward. `auto`, which inspection has yet to settle, pays as `flag` does.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        achieved: Place,
+        desired: Place,
+        tolerance: float | list[float] | None,
+        reward: str = "tolerance",
+        success_key: str | None = None,
+    ) -> None:
         super().__init__(env)
-        self.tolerance = tolerance
-        self._places = {ACHIEVED_GOAL: achieved, DESIRED_GOAL: desired}
-        self._from_info: dict[str, np.ndarray] = {}
+        self.tolerance, self._reward, self._success_key = tolerance, reward, success_key
+        self._mapping = GoalMapping(achieved, desired)
         space = env.observation_space
-        self._is_dict = isinstance(space, spaces.Dict)
         leaves: dict[str, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {OBSERVATION: space}
         if all(key in leaves for key in GOAL_KEYS):
             raise UsageError("This env has an achieved_goal and a desired_goal already. Set env.goal=null.")
-        sizes = {size for key, place in self._places.items() if (size := _size(key, place, leaves))}
+        sizes = {_size(ACHIEVED_GOAL, achieved, leaves), _size(DESIRED_GOAL, desired, leaves)} - {0}
         if len(sizes) > 1:
             raise UsageError(
                 f"The two goals of env.goal have {min(sizes)} and {max(sizes)} values. Match their columns."
             )
-        self._size = sizes.pop() if sizes else np.size(_info_value(ACHIEVED_GOAL, achieved, env.reset(seed=0)[1]))
-        self._kept: np.ndarray | None = None  # the other columns of the array that holds the desired goal
-        if desired.info is None:
+        size = sizes.pop() if sizes else np.size(_info_value(ACHIEVED_GOAL, achieved, env.reset(seed=0)[1]))
+        if isinstance(tolerance, list) and len(tolerance) != size:
+            raise UsageError(f"env.goal.tolerance has {len(tolerance)} values, and a goal {size}. Give 1 or {size}.")
+        if desired.is_observed:
             leaf = leaves.pop(desired.key)
-            kept = np.delete(np.arange(leaf.shape[0]), desired.columns or slice(None))
-            if len(kept):
-                self._kept = kept
+            if len(kept := np.delete(np.arange(leaf.shape[0]), desired.columns or slice(None))):
                 leaves[desired.key] = spaces.Box(leaf.low[kept], leaf.high[kept], dtype=leaf.dtype)
-        goals = {key: spaces.Box(-np.inf, np.inf, (self._size,), np.float64) for key in GOAL_KEYS}
+        goals = {key: spaces.Box(-np.inf, np.inf, (size,), np.float64) for key in GOAL_KEYS}
         self.observation_space = spaces.Dict(leaves | goals)
 
     def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
         """The reward of one pair of goals, or of each pair in a batch."""
-        return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) <= self.tolerance) - 1.0
+        gap = achieved_goal - desired_goal
+        if isinstance(self.tolerance, list):
+            return (np.abs(gap) <= self.tolerance).all(axis=-1) - 1.0
+        return (np.linalg.norm(gap, axis=-1) <= (self.tolerance or 0)) - 1.0
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         """Starts an episode, and forgets the goals of the last one."""
         observation, info = self.env.reset(**kwargs)
-        self._from_info = {}
-        return self._with_goals(observation, info), info
+        self._mapping.reset()
+        return self._mapping(observation, info), info
 
     def step(self, action: Any) -> Any:
-        """Steps the env and replaces its reward. Every step has `is_success`: the env's flag, if it gave one."""
+        """Steps the env and replaces its reward. `is_success` is the env's flag or, failing that, what is rewarded."""
         observation, own_reward, terminated, truncated, info = self.env.step(action)
-        observation = self._with_goals(observation, info)
+        observation = self._mapping(observation, info)
         reward = float(self.compute_reward(observation[ACHIEVED_GOAL], observation[DESIRED_GOAL], info))
         info = {**info, ENV_REWARD: np.asarray(own_reward, float).item()}
-        info.setdefault("is_success", info[key] if (key := find_success_key(info)) else reward == 0)
+        # Episodes are judged in this order too, since our own `is_success` must not hide the env's flag.
+        key = self._success_key or next((name for name in SUCCESS_KEYS[::-1] if name in info), None)
+        if key is not None or self._reward == "flag":
+            info.setdefault("is_success", info.get(str(key), False))
+        if self._reward != "tolerance":
+            info[GOAL_REWARD] = reward
+            reward = info[ENV_REWARD] if self._reward == "env" else read_flag(info, key or "is_success") - 1.0
+        elif self.tolerance is not None:
+            info.setdefault("is_success", reward == 0)
         return observation, reward, terminated, truncated, info
-
-    def _with_goals(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
-        arrays = dict(observation) if self._is_dict else {OBSERVATION: observation}
-        goals = {key: self._read(key, place, arrays, info) for key, place in self._places.items()}
-        if (desired := self._places[DESIRED_GOAL]).info is None:
-            values = np.asarray(arrays.pop(desired.key))
-            if self._kept is not None:
-                arrays[desired.key] = values[self._kept]
-        return arrays | goals
-
-    def _read(self, key: str, place: Place, arrays: dict[str, Any], info: dict[str, Any]) -> np.ndarray:
-        if place.info is None:
-            return np.array(arrays[place.key], np.float64)[place.columns or slice(None)]
-        if place.info in info or key not in self._from_info:
-            values = self._from_info[key] = _info_value(key, place, info)
-            if len(values) != self._size:
-                raise UsageError(
-                    f"info['{place.info}'] has {len(values)} values, and the other goal has {self._size}. "
-                    f"Choose some with {_config_key(key)}.columns."
-                )
-        return self._from_info[key].copy()
 
 
 def worst_return(worst_reward: float, gamma: float) -> float:
@@ -151,10 +199,10 @@ def _config_key(goal_key: str) -> str:
     return f"env.goal.{goal_key.removesuffix('_goal')}"
 
 
-def _size(key: str, place: Place, leaves: dict[str, spaces.Space]) -> int | None:
-    """The number of a goal's values, or None if only a reset can tell."""
-    if place.info is not None:
-        return len(place.columns) if place.columns else None
+def _size(key: str, place: Place, leaves: dict[str, spaces.Space]) -> int:
+    """The number of a goal's values, or 0 if only a reset can tell."""
+    if not place.is_observed:
+        return len(place.columns or place.value or place.offset or ())
     if place.key not in leaves:
         raise UsageError(
             f"{_config_key(key)} reads the key '{place.key}', which the env lacks. {suggest(place.key, leaves)}"
@@ -166,7 +214,7 @@ def _size(key: str, place: Place, leaves: dict[str, spaces.Space]) -> int | None
     return len(place.columns) if place.columns else leaf.shape[0]
 
 
-def _info_value(key: str, place: Place, info: dict[str, Any]) -> np.ndarray:
+def _info_value(key: str, place: Place, info: Mapping[str, Any]) -> np.ndarray:
     name = str(place.info)
     if name not in info:
         raise UsageError(

@@ -21,7 +21,44 @@ def repaired(env: gymnasium.Env) -> gymnasium.Env:
     # A subclass, or another version of the task, may observe other values.
     if type(bare).__module__.startswith("gymnasium_robotics.envs.fetch.") and env.spec and env.spec.version == 4:
         bare.generate_mujoco_observations = _fetch_observer(bare)
+    if "metaworld.sawyer_xyz_env" in modules and "reset" not in vars(bare):
+        _repair_meta_world(bare)
     return SeededPanda(env) if "panda_gym.envs.core" in modules else env
+
+
+def _repair_meta_world(env: Any) -> None:
+    """Gives each episode a new start and goal, which follow from its seed alone, and a true first observation.
+
+    Meta-World ignores seeds and replays fixed starts. Its own wrappers fix one just before each reset, so a wrapper
+    around them would come too early.
+    """
+    import mujoco
+
+    stock_reset, stock_reset_model = env.reset, env.reset_model
+    built = env.model.body_pos.copy(), env.model.site_pos.copy()
+
+    def reset_model() -> Any:
+        observation = stock_reset_model()
+        env._freeze_rand_vec = True  # A reset places everything twice, and the second pass reads where the first did.
+        return observation
+
+    def reset(*, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        gymnasium.Env.reset(env, seed=seed)
+        env.model.body_pos[:], env.model.site_pos[:] = built
+        mujoco.mj_resetData(env.model, env.data)
+        mujoco.mj_forward(env.model, env.data)
+        env._freeze_rand_vec, env.seeded_rand_vec = False, True
+        _, info = stock_reset(options=options)
+        # Some tasks move a joint last, and their object would seem to jump at the first step.
+        mujoco.mj_forward(env.model, env.data)
+        env._prev_obs = env._get_curr_obs_combined_no_goal()
+        return np.clip(env._get_obs(), env.sawyer_observation_space.low, env.sawyer_observation_space.high), info
+
+    env.reset, env.reset_model = reset, reset_model
+    # The constructor makes both spaces while the goal is still hidden, so they hold it at 0.
+    if not env._partially_observable:
+        vars(env).pop("sawyer_observation_space", None)
+    env.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
 
 
 class SeededPanda(gymnasium.Wrapper):

@@ -197,6 +197,11 @@ def _drop_idle_cores(config: Stored) -> None:
     config.get("eval", {}).pop("idle_cores", None)
 
 
+@upgrades("config", to=2)
+def _keep_goal_reward(config: Stored) -> None:
+    config["env"]["goal"].setdefault("reward", "tolerance")
+
+
 # The trainer's state
 
 

@@ -38,8 +38,9 @@ FIRST_ROWS = "graph.first_rows"  # where a stored graph's nodes and edges start
 # The values of STEP_ENDING. A time-out counts as going on, so that its value is bootstrapped.
 GOES_ON, ENDS_AT_GOAL, ENDS_OTHERWISE = 0, 1, 2
 
-# `env.goal` adds this to a step's info.
+# `env.goal` adds these to a step's info.
 ENV_REWARD = "graphher.env_reward"  # the env's own reward, which logs show
+GOAL_REWARD = "graphher.goal_reward"  # what `compute_reward` gives, if the step's reward is something else
 
 # An env piece, such as `focus`, may add these to a step's info. Hindsight reads them, and no policy sees them.
 TASK_CHANGED = "graphher.task_changed"  # true if the observation after the step shows another task

@@ -47,6 +47,7 @@ from graphher_cli.training.demonstrations import (
 )
 from graphher_cli.training.device import choose_device, require_device
 from graphher_cli.training.inspection import OpenEnv, Plan, Task, inspect_task, read_spaces, settle, success_rule
+from graphher_cli.training.open_goal import goal_steps, settled_goal
 from graphher_cli.training.probe import SHARING_TEST_STEPS, Probe, most_probe_steps, trial_envs
 from graphher_cli.training.scene_search import SceneSearch, most_scene_steps
 from graphher_cli.training.symmetry import widened
@@ -99,6 +100,7 @@ def check(run: Draft | Settings, open_env: OpenEnv | None = None, resuming: bool
             plan = read_spaces(run, open_env)
             planned, parts = accept(run, plan, open_env)
             _announce(planned, open_env, most_scene_steps(plan.scene, run.chosen(plan.facts)))
+            run = run.with_goal(settled_goal(planned.env, open_env(planned.env, planned.seed)))
             settings, search = settle(run, plan, open_env)
             if parts is None or settings != planned:
                 _check_arguments(run, plan, search.scene)
@@ -134,6 +136,7 @@ def accept(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Settings, Parts
 def _announce(settings: Settings, open_env: OpenEnv, scene_steps: int) -> None:
     env = open_env(settings.env, settings.seed)
     steps = scene_steps + most_probe_steps(env, settings.eval.max_steps) + dry_run.MOST_STEPS + SHARING_TEST_STEPS
+    steps += goal_steps(settings.env)
     if settings.demos.source is not None and not has_own_copy(settings):
         steps += steps_to_fit(settings.demos.source, env)
     for_scene = f", {scene_steps:,} of them for the scene (scene=null takes none)" * bool(scene_steps)

@@ -76,7 +76,7 @@ def settings_for(folder: RunFolder, stored: Settings, draft: Draft, facts: Space
         if not folder.read_info()["scene_auto"]:
             raise _other_settings(folder, ["scene (given there, auto here)"])
         scene = Scene.checked(stored.scene) if stored.scene else None
-    return draft.settings(facts, scene, masked=bool(stored.env.mask_actions))
+    return draft.with_goal(stored.env.goal).settings(facts, scene, masked=bool(stored.env.mask_actions))
 
 
 def kept_across_upgrade(folder: RunFolder, stored: Settings, asked: Settings, request: Request) -> Settings:
