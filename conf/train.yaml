@@ -11,6 +11,7 @@ defaults:
   - optional tuned/any: ${buffer}_${algo}_${policy}
   - optional tuned/scene: null # Set when a scene is in use and the env has no tuned file.
   - optional tuned: ${env}_${buffer}_${algo}_${policy}
+  - optional tuned/offline: null # Set when offline.updates is.
   - experiment: null
 
 seed: 0

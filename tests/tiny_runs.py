@@ -14,7 +14,7 @@ OFF_POLICY = ("algo.learning_starts=20", "algo.train_freq=5", "algo.gradient_ste
 ALGOS = {
     "ppo": (*ON_POLICY, "algo.batch_size=10", "algo.n_epochs=1"),
     "a2c": ON_POLICY,
-    **dict.fromkeys(("ddpg", "td3", "sac", "tqc", "dqn"), (*OFF_POLICY, "algo.batch_size=8")),
+    **dict.fromkeys(("ddpg", "td3", "iql", "sac", "tqc", "dqn"), (*OFF_POLICY, "algo.batch_size=8")),
 }
 POLICIES = {"mlp": ("policy.net_arch=[8]",), "gnn": ("policy.width=8", "policy.depth=1")}
 POLICIES["cnn"] = POLICIES["mlp"]

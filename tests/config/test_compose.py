@@ -66,7 +66,8 @@ def test_the_command_line_wins_over_tuning_and_takes_numbers_as_people_write_the
 
 
 @pytest.mark.parametrize(
-    "name", sorted(str(path.relative_to(TUNED))[:-5] for path in TUNED.rglob("*.yaml") if path.parent.name != "scene")
+    "name",
+    sorted(str(path.relative_to(TUNED))[:-5] for path in TUNED.rglob("*.yaml") if path.parent.name in ("tuned", "any")),
 )
 def test_a_tuning_file_has_a_name_that_applies_it(name):
     """Hydra skips a misnamed one without a word."""

@@ -59,15 +59,16 @@ class Cloning(NamedTuple):
             if self.q_filter and n_demo < len(values):
                 cloned = cloned * (critic(batch.inputs, batch.actions) > values)[-n_demo:]
             weights = cloned * (self.weight * values.abs().mean())
-        errors, rows = (actions - batch.actions).square().mean(1, keepdim=True), n_demo
-        if per_node:  # Each graph's error is the sum of its nodes'.
-            _, graph_of_node, n_nodes = batch.inputs.structure
-            errors, rows = (
-                torch.zeros_like(values).index_add(0, graph_of_node, errors),
-                n_nodes[-n_demo:].sum().clamp(1),
-            )
-        metrics = {
-            "cloning_error": lambda: errors[-n_demo:].sum() / rows,
-            "cloned_share": lambda: cloned.count_nonzero() / n_demo,
-        }
-        return (weights * errors[-n_demo:]).sum() / rows, metrics
+        loss, metrics = cloning_loss(batch, actions, weights, n_demo, per_node)
+        return loss, metrics | {"cloned_share": lambda: cloned.count_nonzero() / n_demo}
+
+
+def cloning_loss(batch: Minibatch, actions: Tensor, weights: Tensor, count: int, per_node: bool) -> Loss:
+    """The mean squared error of `actions` on the batch's last `count` rows, each of which has one of the `weights`."""
+    rows = count
+    errors = (actions - batch.actions).square().mean(1, keepdim=True)
+    if per_node:  # Each graph's error is the sum of its nodes'.
+        _, graph_of_node, n_nodes = batch.inputs.structure
+        errors = torch.zeros_like(batch.rewards).index_add(0, graph_of_node, errors)
+        rows = n_nodes[-count:].sum().clamp(1)
+    return (weights * errors[-count:]).sum() / rows, {"cloning_error": lambda: errors[-count:].sum() / rows}

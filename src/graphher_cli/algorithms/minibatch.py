@@ -18,6 +18,7 @@ class Minibatch(NamedTuple):
     rewards: Tensor  # (batch, 1), summed over the n steps
     discounts: Tensor  # (batch, 1): γ to the power of those steps, or 0 where the episode ended
     to_clone: Tensor | None = None  # (rows, 1) weights in [0, 1] for the demonstrated transitions, which come last
+    for_actor: "Minibatch | None" = None  # other transitions, if the actor learns under goals of its own
 
     def td_target(self, next_value: Tensor) -> Tensor:
         """rewards + discounts × next_value."""

@@ -30,7 +30,7 @@ PLUGINS = {
 PATH_FLAGS = ("--config-dir", "-cd", "--config-name", "-cn")
 # The flags that a command takes beyond those in its usage line.
 MORE_FLAGS = {"train": ["--multirun"], "check": ["--config-dir", "--config-name"]}
-RESUMABLE = re.compile(r"total_steps|device|env\.max_(nodes|edges)|eval\.workers|checkpoint\..*")
+RESUMABLE = re.compile(r"total_steps|offline\.updates|device|env\.max_(nodes|edges)|eval\.workers|checkpoint\..*")
 VALUES = {
     **{f"{group}.name": list(table) for group, table in TABLES.items()},
     "device": ["auto", "cpu", "cuda"],

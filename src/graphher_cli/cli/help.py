@@ -30,7 +30,8 @@ COMMANDS = {
     "resume": Help(
         "RUN [total_steps=N]",
         "Continue a run from its last checkpoint.",
-        "Only total_steps, env.max_nodes, env.max_edges, device, logger, eval.workers and checkpoint.* may change.",
+        "Only total_steps, offline.updates, env.max_nodes, env.max_edges, device, logger, eval.workers and\n"
+        "checkpoint.* may change.",
         ("runs/push", "runs/push total_steps=100000"),
     ),
     "eval": Help(

@@ -25,12 +25,14 @@ class SpaceFacts(NamedTuple):
     images: bool = False  # The policy gets an image.
 
 
-def fill_auto(named: Choices, facts: SpaceFacts, tuned: Collection[Choices] = ()) -> Choices:
+def fill_auto(named: Choices, facts: SpaceFacts, tuned: Collection[Choices] = (), offline: bool = False) -> Choices:
     """Replaces each `auto` in `named`, preferring the combinations that are `tuned` for this env."""
     buffer, algo, policy = named
     if policy == AUTO:
         needs_graph = facts.graph or (buffer != AUTO and "mlp" not in BUFFERS[buffer].policies)
         policy = "gnn" if needs_graph else "cnn" if facts.images else "mlp"
+    if offline and algo == AUTO:
+        algo = "iql" if facts.actions == "continuous" else "dqn"
     tuned = [option for option in tuned if option.policy == policy]
     if buffer == AUTO and algo != AUTO:
         buffer = _usual_buffer(facts, policy, on_policy=ALGORITHMS[algo].on_policy)

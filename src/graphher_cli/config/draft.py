@@ -10,7 +10,7 @@ from graphher_cli.config.capabilities import AUTO, COMPONENT, TABLES, lineage
 from graphher_cli.config.choices import Choices, SpaceFacts, fill_auto
 from graphher_cli.config.composer import Composer, Config
 from graphher_cli.config.sections import Section
-from graphher_cli.config.settings import EnvSettings, GoalSettings, Seed, Settings
+from graphher_cli.config.settings import EnvSettings, GoalSettings, OfflineSettings, Seed, Settings
 from graphher_cli.errors import UsageError, suggest
 
 if TYPE_CHECKING:  # Scenes import Gymnasium, for which a misspelt key should not have to wait.
@@ -23,6 +23,7 @@ class _KnownAtOnce(Section):
     env: EnvSettings
     seed: Seed
     run_dir: str | None = None
+    offline: OfflineSettings = OfflineSettings()
 
 
 class Draft:
@@ -37,6 +38,7 @@ class Draft:
         self.config = composer.plain(composed)
         first = _KnownAtOnce.checked({key: self.config[key] for key in _KnownAtOnce.model_fields if key in self.config})
         self.env, self.seed, self.run_dir = first.env, first.seed, first.run_dir
+        self._offline = bool(first.offline.updates)
         self.wandb_names: dict[str, str] = {}  # A sweep's group and name for W&B, where the config gives none.
         self._groups: Any = composed.hydra.runtime.choices
         self._named = _named_choices(self.config)
@@ -60,7 +62,7 @@ class Draft:
         names = (f"({'|'.join(TABLES[group])})" for group in Choices._fields)
         pattern = "_".join([re.escape(self.env.name), *names])
         tuned = [Choices(*match.groups()) for name in self._tunings if (match := re.fullmatch(pattern, name))]
-        like = fill_auto(self._tuned_like, facts, tuned)
+        like = fill_auto(self._tuned_like, facts, tuned, self._offline)
         return Choices(*(filled if name == AUTO else name for name, filled in zip(self._named, like, strict=True)))
 
     def chosen(self, facts: SpaceFacts, scene: Scene | None = None) -> Config:
@@ -68,6 +70,8 @@ class Draft:
         chosen = self.choices(facts)
         picks = [f"{group}={name}" for group, name in chosen._asdict().items() if self._groups.get(group) == AUTO]
         overrides = [*self.overrides, *picks]  # Of two overrides of one group, Hydra takes the later.
+        if self._offline and "tuned/offline" in self._groups:
+            overrides.insert(0, "tuned/offline=any")
         # On a goal env `replay` is the control for `her`, and takes its config so that they differ in hindsight alone.
         control = facts.goals and chosen.buffer == "replay" and self._groups.get("buffer") in (AUTO, "replay")
         if control := control and not self._has_own_tuning(chosen):

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from graphher_cli.config import limits
 from graphher_cli.config.capabilities import BUFFERS, POLICIES
 from graphher_cli.config.sections import OpenSection, Section
+from graphher_cli.errors import UsageError
 
 RESERVED_NAMES = {
     *("step", "env", "length", "return", "return_std", "episodes", "success", "success_rate", "success_key"),
@@ -199,6 +200,14 @@ class DemoSettings(Section):
     pretrain_updates: NonNegativeInt = setting(2_500, "Updates on demonstrations alone, before the first env step.")
 
 
+class OfflineSettings(Section):
+    """`offline`: training on `demos.source` alone."""
+
+    updates: NonNegativeInt = setting(
+        0, "Updates before any env step. Each is a step of the logs. `total_steps` is then 0 unless given."
+    )
+
+
 class Practice(Section):
     """A stage's `practice`: goals that the learner moves, to where hindsight has something to build on."""
 
@@ -300,7 +309,7 @@ class Settings(Section):
     """The whole config of one run."""
 
     seed: Seed = setting(..., "Seeds the weights, the exploration and every episode.")
-    total_steps: PositiveInt = setting(..., "The length of the run. Every count of steps is summed over the envs.")
+    total_steps: NonNegativeInt = setting(..., "The length of the run. Every count of steps is summed over the envs.")
     n_envs: PositiveInt = setting(1, "The number of training envs.")
     workers: bool = setting(False, "Steps each env in a process of its own.")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = setting(
@@ -328,6 +337,7 @@ class Settings(Section):
     policy: PolicySettings
     pipeline: PipelineSettings
     demos: DemoSettings = DemoSettings()
+    offline: OfflineSettings = OfflineSettings()
     logger: LoggerSettings
 
     @property
@@ -336,12 +346,23 @@ class Settings(Section):
         return BUFFERS[self.buffer.name].on_policy
 
     @property
+    def last_step(self) -> int:
+        """Where the run's clock ends. It counts the offline updates, and then the env steps."""
+        return self.offline.updates + self.total_steps
+
+    def step_of(self, model: Any) -> int:
+        """Where a model of this run stands on that clock."""
+        return int(min(model._n_updates, self.offline.updates) + model.num_timesteps)
+
+    @property
     def evaluation_seed(self) -> int:
         """The seed of the evaluation episodes."""
         return self.seed if self.eval.seed is None else self.eval.seed
 
     def require_within_limits(self) -> None:
         """Checks the limits that depend on several keys. A stored run is not held to them."""
+        if not self.last_step:
+            raise UsageError("total_steps is 0, so nothing would be learnt. Raise it, or set offline.updates.")
         if self.workers:
             limits.require_at_most(limits.MAX_WORKERS, "n_envs", self.n_envs, " with workers=true")
         if not self.on_policy:

@@ -39,13 +39,13 @@ class Result:
             if folder.is_run():
                 info = folder.read_info()
                 evaluation = info.get("last_eval") or {}
-                result.steps = info["steps"]
+                result.steps = info["steps"] + info.get("offline_updates", 0)
                 result.success_rate = evaluation.get("success_rate")
                 result.mean_return = evaluation.get("return")
             if result.done:
                 settings = stored_settings(run)
                 curve = evaluation_curve(run)
-                result.objective = score(curve, settings.objective, settings.total_steps)
+                result.objective = score(curve, settings.objective, settings.last_step)
         except UsageError as damage:
             result.status = "failed"
             result.error = error or str(damage)

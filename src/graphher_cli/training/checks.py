@@ -230,7 +230,7 @@ def _try_training(parts: Parts, open_env: OpenEnv, search: SceneSearch, resuming
     updates, batch_size = dry_run.describe_updates(model, settings.n_envs), dry_run.batch_size(model, settings.n_envs)
 
     def try_out(model: Any) -> None:
-        give_demonstrations(model, demonstrations, settings.demos.model_copy(update={"pretrain_updates": 0}))
+        give_demonstrations(model, demonstrations, settings, pretrain=False)
         with refusing(lambda cause: f"A trial of this config's training on this env failed ({cause})."):
             dry_run.train_once(model, constructors.policy_recipe(settings.policy, settings.algo), task, probed)
 

@@ -26,8 +26,8 @@ def warn(text: str) -> None:
 class Progress:
     """A bar on a terminal, and a plain line now and then elsewhere."""
 
-    def __init__(self, step: int, total: int) -> None:
-        self._total = total
+    def __init__(self, step: int, total: int, offline_updates: int = 0) -> None:
+        self._total, self._offline_updates = total, offline_updates
         self._first_step = step
         self._started_at = self._shown_at = time.monotonic()
         self._bar = tqdm(
@@ -45,12 +45,16 @@ class Progress:
         labels = SHORT_OUTCOMES if not self._bar.disable and (self._bar.ncols or 0) < 110 else OUTCOMES
         values = ("-" if totals[name] is None else totals[name] for name in OUTCOMES)
         counts = " ".join(f"{label} {value}" for label, value in zip(labels, values, strict=True))
+        unit = "step"
+        if step <= self._offline_updates:
+            unit, counts = "update", "offline"
+        self._bar.unit = f" {unit}s"
         if not self._bar.disable:
             self._bar.set_postfix_str(counts, refresh=False)
             self._bar.update(min(step, self._total) - self._bar.n)
         elif rate := (step - self._first_step) / (now - self._started_at):
             eta = tqdm.format_interval(max(self._total - step, 0) / rate)
-            say(f"step {step:,} of {self._total:,}: {rate:,.0f} steps/s, ETA {eta}, {counts}")
+            say(f"{unit} {step:,} of {self._total:,}: {rate:,.0f} {unit}s/s, ETA {eta}, {counts}")
 
     def close(self) -> None:
         """Removes the bar."""

@@ -17,7 +17,7 @@ from graphher_cli.scenes.scene import Scene
 
 MAY_DIFFER = (
     *("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint", "pass_mark"),
-    "eval.workers",
+    *("eval.workers", "offline.updates"),
 )
 
 
@@ -62,9 +62,14 @@ def require_free(folder: RunFolder) -> None:
 def require_continuable(folder: RunFolder, stored: Settings, settings: Settings) -> None:
     """Raises `UsageError` if the run in `folder`, whose settings are `stored`, cannot go on with `settings`."""
     require_unchanged(folder, stored, settings)
-    steps = folder.read_info()["steps"]
-    if settings.total_steps != stored.total_steps and settings.total_steps <= steps:
+    info = folder.read_info()
+    steps, updates = info["steps"], info.get("offline_updates", 0)
+    if settings.total_steps != stored.total_steps and settings.total_steps <= steps > 0:
         raise UsageError(f"The run has already done {steps:,} steps. Set total_steps above that.")
+    if settings.offline != stored.offline and (steps or not stored.offline.updates):
+        raise UsageError("offline.updates can change only while a run is offline. Start a new run, with init_from.")
+    if settings.offline != stored.offline and settings.offline.updates <= updates:
+        raise UsageError(f"The run has already made {updates:,} updates. Set offline.updates above that.")
 
 
 def settings_for(folder: RunFolder, stored: Settings, draft: Draft, facts: SpaceFacts, scene: Scene | None) -> Settings:
@@ -112,8 +117,9 @@ def is_done(folder: RunFolder, stored: Settings, settings: Settings) -> bool:
     A run with a damaged model does not count as done, because continuing it writes that model again.
     """
     info = folder.read_info()
-    goal = info["steps"] if stored.eval.stop_at is None and not stored.callbacks else stored.total_steps
-    if info["status"] != "finished" or settings.total_steps > goal:
+    reached = info["steps"] + info.get("offline_updates", 0)
+    goal = reached if stored.eval.stop_at is None and not stored.callbacks else stored.last_step
+    if info["status"] != "finished" or settings.last_step > goal:
         return False
     try:
         folder.load_model("best")

@@ -10,7 +10,7 @@ from graphher_cli.buffers import EpisodeReplayBuffer
 from graphher_cli.buffers.demonstrations import Demonstrations
 from graphher_cli.config.capabilities import ALGORITHMS
 from graphher_cli.config.constructors import bundled_algorithm
-from graphher_cli.config.settings import DemoSettings, Settings
+from graphher_cli.config.settings import Settings
 from graphher_cli.demos.dataset import Dataset
 from graphher_cli.demos.fitting import fit_dataset, through_wrappers
 from graphher_cli.demos.loading import echo_columns, load_demonstrations, reward_check
@@ -27,14 +27,17 @@ def check_demo_options(settings: Settings) -> None:
     """Refuses `demos` keys that do not suit the algorithm or each other."""
     demos = settings.demos
     if demos.source is None:
+        if settings.offline.updates:
+            raise UsageError("offline.updates needs a dataset. Name one in demos.source.")
         return
     if settings.on_policy:
         raise UsageError(
             f"algo={settings.algo.name} learns only from its own steps. With demos.source, use buffer=replay or her."
         )
-    if demos.cloning and not _has_actor(settings):
-        raise UsageError(f"demos.cloning needs an actor, and algo={settings.algo.name} has none. Leave it out.")
-    if not (demos.share or demos.pretrain_updates):
+    if demos.cloning and not _clones(settings):
+        reason = "has algo.cloning_weight" if _algorithm(settings) == "iql" else "has no actor"
+        raise UsageError(f"algo={settings.algo.name} {reason}, so it takes no demos.cloning. Leave that out.")
+    if not (demos.share or _first_updates(settings)):
         raise UsageError(
             "With demos.share and demos.pretrain_updates both 0, nothing learns from demos.source. Raise one."
         )
@@ -73,25 +76,36 @@ def checked_demonstrations(
             charge = partial(through_wrappers, charged, env, interface)
             dataset = dataset.map(lambda one: charge(one) if charged is not env and one.terminated[-1] else one)
         loaded = load_demonstrations(dataset, interface, model.replay_buffer, probe.contract, check_rewards)
-    if not (demos.shuffle_echoes and _has_actor(settings) and _cloning_weight(demos)):
+    if not (demos.shuffle_echoes and _cloning_weight(settings)):
         return loaded
     return loaded._replace(echoes=echo_columns(interface.observation_space, probed.store, loaded.store))
 
 
-def _has_actor(settings: Settings) -> bool:
-    return "continuous" in ALGORITHMS[bundled_algorithm(settings.algo.name, settings.algo.target)].actions
+def _algorithm(settings: Settings) -> str:
+    return bundled_algorithm(settings.algo.name, settings.algo.target)
 
 
-def _cloning_weight(demos: DemoSettings) -> float:
-    return DEFAULT_CLONING if demos.cloning is None else demos.cloning
+def _clones(settings: Settings) -> bool:
+    """Whether the `demos` keys for cloning apply. IQL clones every row by itself."""
+    return _algorithm(settings) != "iql" and "continuous" in ALGORITHMS[_algorithm(settings)].actions
 
 
-def give_demonstrations(model: Any, demonstrations: Demonstrations | None, demos: DemoSettings) -> None:
+def _cloning_weight(settings: Settings) -> float:
+    return DEFAULT_CLONING * _clones(settings) if settings.demos.cloning is None else settings.demos.cloning
+
+
+def _first_updates(settings: Settings) -> int:
+    return settings.offline.updates or settings.demos.pretrain_updates
+
+
+def give_demonstrations(
+    model: Any, demonstrations: Demonstrations | None, settings: Settings, pretrain: bool = True
+) -> None:
     """Has a new model learn from the demonstrations, if there are any."""
     if demonstrations is not None:
-        weight = _cloning_weight(demos) if hasattr(model.policy, "actor") else 0
+        demos, weight = settings.demos, _cloning_weight(settings) * hasattr(model.policy, "actor")
         cloning = Cloning(weight, demos.cloning_half_life, demos.return_filter, demos.q_filter) if weight else None
-        model.learn_from(demonstrations, demos.share, cloning, demos.pretrain_updates)
+        model.learn_from(demonstrations, demos.share, cloning, _first_updates(settings) * pretrain)
 
 
 def keep_demonstrations(demonstrations: Demonstrations | None, folder: RunFolder, info: dict[str, Any]) -> None:
@@ -104,13 +118,13 @@ def keep_demonstrations(demonstrations: Demonstrations | None, folder: RunFolder
 def describe_demonstrations(demonstrations: Demonstrations, settings: Settings) -> str:
     """The line of the table that `check` prints."""
     demos, steps, episodes = settings.demos, demonstrations.steps, len(demonstrations.returns)
-    cloning = "no cloning"
-    if _has_actor(settings) and (weight := _cloning_weight(demos)):
+    cloning = "IQL's cloning" if _algorithm(settings) == "iql" else "no cloning"
+    if weight := _cloning_weight(settings):
         cloning = f"cloning at {weight:g}"
         cloning += " while they are ahead" * demos.return_filter + " where the critic agrees" * demos.q_filter
         for key, columns in (demonstrations.echoes or {}).items():
             cloning += f", blind to the echoes {key}{columns}"
     return (
         f"{steps:,} steps in {episodes:,} episodes; {demos.share:.0%} of each batch, {cloning}, "
-        f"{demos.pretrain_updates:,} updates before the first step"
+        f"{_first_updates(settings):,} updates before the first step"
     )

@@ -91,7 +91,7 @@ def _train(
             contextlib.closing(build_envs(settings, checked.task.interface, checked.task.rule, lent))
         )
         model = build_model(settings, envs, checked.input_pipeline, checked.device, checked.task.env)
-        give_demonstrations(model, checked.demonstrations, settings.demos)
+        give_demonstrations(model, checked.demonstrations, settings)
         if checked.initial_weights is not None:
             model.policy.load_state_dict(checked.initial_weights)
         trainer = opened.enter_context(contextlib.closing(Trainer(checked, model, folder, info, checkpoint)))
@@ -107,6 +107,8 @@ def result_line(folder: RunFolder) -> str:
     info = folder.read_info()
     result = f": {evaluation.describe(info['last_eval'])}" if info["last_eval"] else ""
     steps = f"{info['steps']:,} steps"
+    if info.get("offline_updates"):
+        steps = f"{info['offline_updates']:,} offline updates and {steps}"
     if info.get("scene_steps"):
         steps += f" (and {info['scene_steps']:,} to look for a scene)"
     if info.get("demo_steps"):

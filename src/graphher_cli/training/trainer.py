@@ -11,6 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from graphher_cli.algorithms.off_policy import PRETRAINING_SERIES
+from graphher_cli.config.settings import Settings
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import GraphTooLarge, RunInterrupted
 from graphher_cli.runs.folder import RunFolder
@@ -55,11 +57,16 @@ class Trainer:
         self.evaluator.test_for_sharing(self._reset_envs)
         if checkpoint is not None:
             self._restore(checkpoint, checked.task.rule.has_signal)
+        self.envs.steps = self.settings.offline.updates + self._env_steps  # Episodes are logged by the run's clock.
         self._saved_step, self._saved_time = self.step, time.monotonic()
 
     @property
     def step(self) -> int:
-        """The env steps so far, summed over envs."""
+        """The run's clock: its offline updates so far, plus its env steps, summed over envs."""
+        return self.settings.step_of(self.model)
+
+    @property
+    def _env_steps(self) -> int:
         return int(self.model.num_timesteps)
 
     def run(self, signals: StopSignals) -> None:
@@ -95,13 +102,23 @@ class Trainer:
                 self.callbacks.on_training_end()
                 self._save_rollout_start()
                 return
-            self.model.update()
-            self.symmetries.update(self.step)
+            self._update()
+            self.symmetries.update(self._env_steps)
             seconds = time.perf_counter() - self.evaluator.seconds - started
             self.train_seconds += seconds
             self._evaluate_and_log()
         self.callbacks.on_training_end()
         self._save()
+
+    def _update(self) -> None:
+        settings, step = self.settings, self.step
+        if step >= settings.offline.updates:
+            self.model.update()
+            return
+        # A series ends wherever something is due.
+        periods = (PRETRAINING_SERIES, settings.offline.updates, settings.eval.every, settings.log.every)
+        self.model.pretrain(min(every - step % every for every in periods if every))
+        self.log.show_progress(self.step)
 
     def _start(self) -> None:
         self.folder.write_info(self._update_info())
@@ -109,7 +126,7 @@ class Trainer:
         self.log.open(self.info["id"])  # A callback may need the W&B run as soon as it is built.
         self.callbacks.callbacks = build_callbacks(self.settings.callbacks, self.folder.path)
         adapt_eval_envs(self.callbacks.callbacks, self.interface)
-        self.model.start_learning(self.settings.total_steps - self.step, self.callbacks, reset_num_timesteps=False)
+        self.model.start_learning(self.settings.total_steps - self._env_steps, self.callbacks, None, False)
         if self._noise_and_callbacks:  # They are restored only now, because `start_learning` starts both afresh.
             noise, callbacks = self._noise_and_callbacks
             set_noise_state(self.model.action_noise, noise)
@@ -140,7 +157,7 @@ class Trainer:
         if self._at_end:
             self.callbacks.on_training_end()  # What they record then still belongs in the last row.
         self.log.add_episodes(episodes := self.envs.take_finished())
-        new_stage = self.curriculum.update(self.step, episodes)
+        new_stage = self.curriculum.update(self._env_steps, episodes)
         if self.stopped_early:
             return
         scores = self.evaluator.evaluate(self.step, self._at_end, stop=lambda: bool(self._signals.received))
@@ -155,7 +172,7 @@ class Trainer:
 
     @property
     def _at_end(self) -> bool:
-        return self.step >= self.settings.total_steps or self.callbacks.stop_requested
+        return self.step >= self.settings.last_step or self.callbacks.stop_requested
 
     def _is_complete(self) -> bool:
         evaluated = not self.settings.eval.episodes or self.evaluator.step == self.step
@@ -206,7 +223,7 @@ class Trainer:
             self.model._last_episode_starts[diverged] = True
         self.evaluator.set_state(checkpoint)
         self.train_seconds, self.checkpoint_seconds = checkpoint["train_seconds"], checkpoint["checkpoint_seconds"]
-        is_extended = self.settings.total_steps > checkpoint["config"]["total_steps"]
+        is_extended = self.settings.last_step > Settings.checked(checkpoint["config"]).last_step
         self.stopped_early = checkpoint["stopped_early"] and not is_extended
         self.folder.save_model("latest", self.evaluator.saved_model())
         say(f"Continuing from step {self.step:,}.")
@@ -214,7 +231,8 @@ class Trainer:
     def _update_info(self) -> dict[str, Any]:
         """Brings `info` up to date, and returns it."""
         self.info |= {
-            "steps": self.step,
+            "steps": self._env_steps,
+            "offline_updates": self.step - self._env_steps,
             "train_seconds": round(self.train_seconds, 3),
             "checkpoint_seconds": round(self.checkpoint_seconds, 3),
             "outcomes": self.log.totals,

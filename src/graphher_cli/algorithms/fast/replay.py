@@ -26,7 +26,7 @@ from graphher_cli.algorithms.minibatch import Loss, Minibatch
 from graphher_cli.policies import gnn
 from graphher_cli.spaces.graphs import row_shape
 
-NETWORKS = ("actor", "actor_target", "critic", "critic_target", "q_net", "q_net_target")
+NETWORKS = ("actor", "actor_target", "critic", "critic_target", "value", "q_net", "q_net_target")
 CRITICS = (ContinuousCritic, tqc.Critic, gnn.GraphCritic)
 GAUSSIAN_ACTORS = (sac.Actor, tqc.Actor, gnn.GaussianGraphActor)
 KEPT_TRACES = 4  # A loss may take turns between a few branches or batch sizes.

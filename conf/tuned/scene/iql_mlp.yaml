@@ -1,0 +1,5 @@
+# @package _global_
+# IQL on any task with a scene.
+defaults: [any, _self_]
+tuning: scene/iql_mlp
+policy: {net_arch: [128, 128, 128]}
