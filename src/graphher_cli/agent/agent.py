@@ -1,6 +1,7 @@
 """A policy that acts on the env's own observations, and how it is stored and loaded."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -20,6 +21,8 @@ from graphher_cli.runs.migrations import stamped, upgrade
 from graphher_cli.spaces.codec import contains_graph, walk
 from graphher_cli.spaces.graphs import Batch, has_action_mask, to_tensor
 from graphher_cli.spaces.keys import COUNTS, MASK
+
+HELD = "held"  # the entry of `predict`'s state under an action repeat
 
 
 class Agent:
@@ -47,7 +50,7 @@ class Agent:
     ) -> tuple[Any, Any]:
         """SB3's `predict`. Takes one observation, or many: stacked arrays, or a list of observations.
 
-        With a frame stack or a time feature, pass back the `state` that this returns; None starts afresh.
+        If the agent `has_state`, pass back the `state` that this returns; None starts afresh.
         If the run's masks came from the env's `action_masks()` or its info, pass them as `action_masks`.
         """
         if has_action_mask(self.interface.codec.space) or action_masks is not None:
@@ -55,16 +58,39 @@ class Agent:
         many = self._unstacked(observation)
         observations = [observation] if many is None else many
         starts = np.full(len(observations), False if episode_start is None else episode_start, bool)
+        decide = self._decide_or_hold if self.interface.action_repeat > 1 else self._decide
+        actions, state = decide(observations, starts, state, deterministic)
+        if many is None:
+            return actions[0], state
+        return actions if self._graphs else np.array(actions), state
+
+    @property
+    def has_state(self) -> bool:
+        """Whether an action depends on earlier steps: through an action repeat, or a piece with history."""
+        return self.interface.action_repeat > 1 or any(p.has_history for p in self.interface.env_pipeline.leaves())
+
+    def _decide_or_hold(
+        self, observations: list[Any], starts: np.ndarray, state: Any, deterministic: bool
+    ) -> tuple[list[Any], Any]:
+        """Each env decides at its own time, so the state has its action, that action's age and its history."""
+        held = []
+        for index, observation in enumerate(observations):
+            action, age, history = state[HELD][index] if state and not starts[index] else (None, 0, None)
+            if age % self.interface.action_repeat == 0:
+                (action,), history = self._decide([observation], starts[[index]], history, deterministic)
+            held.append((action, age + 1, history))
+        return [copy.copy(action) for action, *_ in held], {HELD: held}
+
+    def _decide(
+        self, observations: list[Any], starts: np.ndarray, state: Any, deterministic: bool
+    ) -> tuple[list[Any], Any]:
         call = Call(not deterministic, episode_start=torch.from_numpy(starts), history=dict(state or {}))
         device = self.policy.device
         batch = Batch({key: to_tensor(v, device) for key, v in self.interface.observe(observations, call).items()})
         with torch.no_grad():
             rows = self.policy.act(batch, deterministic).cpu()
         parts = rows.split(batch[COUNTS][:, 0].tolist()) if self.policy.per_node else rows
-        actions = [self.interface.to_env(part.numpy(), call.exploring) for part in parts]
-        if many is None:
-            return actions[0], call.history or None
-        return actions if self._graphs else np.array(actions), call.history or None
+        return [self.interface.to_env(part.numpy(), call.exploring) for part in parts], call.history or None
 
     def _unstacked(self, observation: Any) -> list[Any] | None:
         """The single observations in a batch, or None if `observation` is a single one itself."""

@@ -21,6 +21,7 @@ from graphher_cli.policies.base import PipelinePolicy
 from graphher_cli.policies.options import NETWORKS
 from graphher_cli.runs.migrations import FORMAT_VERSION, upgraded_zip
 from graphher_cli.spaces.codec import LEAF_TYPES
+from graphher_cli.spaces.keys import ENV_STEPS
 
 AT_BOUND = 0.99  # An action value in [-1, 1] that is further from 0 than this counts as being at a bound.
 
@@ -46,9 +47,11 @@ class PipelineAlgorithm(BaseAlgorithm):
 
     default_log_interval: int  # SB3's for this algorithm: how often `learn` writes its logs
     learns_offline = False  # whether the next update needs no new steps, so that `collect` is skipped
+    _repeated_steps = 0  # those of `num_timesteps` on which an action was only held
     # What a checkpoint keeps beside the parameters, optimisers, pipelines and buffer. Subclasses add their own.
     resumable_attributes: tuple[str, ...] = (
         "num_timesteps", "_n_updates", "_episode_num", "_current_progress_remaining", "_last_episode_starts",
+        "_repeated_steps",
     )  # fmt: skip
 
     def __init__(self, policy: Any, *args: Any, learner_pipeline: Spec | Pipeline | None = None, **kwargs: Any) -> None:
@@ -98,6 +101,8 @@ class PipelineAlgorithm(BaseAlgorithm):
     ) -> BaseCallback:
         """Prepares the envs, the schedules and the callback as SB3's `learn` does, and returns the callback."""
         tb_log_name = tb_log_name or type(self).__name__
+        if reset_num_timesteps:
+            self._repeated_steps = 0
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -111,6 +116,22 @@ class PipelineAlgorithm(BaseAlgorithm):
     @abstractmethod
     def update(self) -> None:
         """Makes the updates that are due after a rollout."""
+
+    @property
+    def num_decisions(self) -> int:
+        """The actions that were chosen so far. With an action repeat, they are fewer than `num_timesteps`."""
+        return self.num_timesteps - self._repeated_steps
+
+    def _decisions_in(self, env_steps: int) -> int:
+        """The decisions that so many env steps hold, at the rate so far and rounded up."""
+        return -(-env_steps * self.num_decisions // self.num_timesteps) if self._repeated_steps else env_steps
+
+    def _counted(self, result: Any) -> Any:
+        """Passes on the result of a vector env's step, and counts the repeated steps, which SB3 would miss."""
+        repeated = sum(info.get(ENV_STEPS, 1) - 1 for info in result[3])
+        self.num_timesteps += repeated
+        self._repeated_steps += repeated
+        return result
 
     def _record_update_count(self) -> None:
         """It is recorded with each rollout, so that the log of a run with no updates says so."""

@@ -34,7 +34,7 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
     env: Any
     replay_buffer: Any
     train_freq: Any
-    _rollout_steps: int  # the env steps of the last rollout
+    _rollout_steps: int  # the decisions of the last rollout
 
     def __init__(self, *args: Any, overlap: bool = False, **kwargs: Any) -> None:
         self.overlap = overlap
@@ -128,7 +128,7 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
 
     def _take_owed_updates(self) -> int:
         """The number of updates to make now. Those that were skipped while the buffer was empty are made up."""
-        transitions = self.num_timesteps - self.learning_starts
+        transitions = self._decisions_in(self.num_timesteps - self.learning_starts)
         if transitions <= 0 or not self.replay_buffer.size():
             return 0
         if self.train_freq.unit is TrainFrequencyUnit.EPISODE:
@@ -149,17 +149,18 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
     ) -> RolloutReturn:
         """SB3's rollout, cut short at the run's last step. With `overlap`, it also makes the updates that are owed."""
         if train_freq.unit is TrainFrequencyUnit.STEP:
-            steps_left = math.ceil((self._total_timesteps - self.num_timesteps) / env.num_envs)
+            steps_left = math.ceil(self._decisions_in(self._total_timesteps - self.num_timesteps) / env.num_envs)
             train_freq = TrainFreq(min(train_freq.frequency, steps_left), train_freq.unit)
         owed = self._take_owed_updates() if self._overlapping else 0
         if not owed:
-            return super().collect_rollouts(env, callback, train_freq, *args, **kwargs)
+            counted: Any = SteppedEnv(env, lambda actions: self._counted(env.step(actions)))
+            return super().collect_rollouts(counted, callback, train_freq, *args, **kwargs)
         updates = self._updates(owed, self.batch_size)
 
         def step(actions: np.ndarray) -> Any:
             env.step_async(actions)
             self._advance(updates, math.ceil(owed / train_freq.frequency))
-            return env.step_wait()
+            return self._counted(env.step_wait())
 
         stepped: Any = SteppedEnv(env, step)
         rollout = super().collect_rollouts(stepped, callback, train_freq, *args, **kwargs)

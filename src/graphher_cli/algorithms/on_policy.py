@@ -67,7 +67,7 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):
             return False
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        rollouts = (self.num_timesteps - self._num_timesteps_at_start) // (self.n_steps * self.n_envs)
+        rollouts = self._decisions_in(self.num_timesteps - self._num_timesteps_at_start) // (self.n_steps * self.n_envs)
         if log_interval is not None and rollouts % log_interval == 0:
             self.dump_logs(rollouts)
         return True
@@ -81,7 +81,7 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         self._set_scheduled_noise()  # The weights may come from another run, or `total_steps` may have grown.
 
         def step(actions: np.ndarray) -> Any:
-            observations, rewards, dones, infos = env.step(actions)
+            observations, rewards, dones, infos = self._counted(env.step(actions))
             if len(self.learner_pipeline):
                 batch = {REWARD: torch.tensor(rewards[:, None], dtype=torch.float32, device=self.device)}
                 rewards = self.learner_pipeline.forward(batch, Call(learning=True))[REWARD][:, 0].cpu().numpy()

@@ -96,6 +96,10 @@ class Draft:
         if masked and config["env"].get("mask_actions") is None:
             config["env"]["mask_actions"] = True
         settings = Settings.checked(config)
+        if settings.demos.source is not None and self.env.action_repeat not in (AUTO, 1):
+            raise UsageError("Demonstrations choose an action at every step, so set env.action_repeat=1 or drop them.")
+        if settings.demos.source is not None or settings.env.action_repeat == AUTO:
+            settings.env.action_repeat = 1
         settings.require_within_limits()
         for key, name in self.wandb_names.items() if settings.logger.wandb else ():
             setattr(settings.logger.wandb, key, getattr(settings.logger.wandb, key) or name)

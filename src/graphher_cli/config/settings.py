@@ -101,6 +101,12 @@ class EnvSettings(Section):
         [], "Further arguments. The training envs take one entry each, in turn."
     )
     max_episode_steps: PositiveInt | None = setting(None, "Replaces the registered time limit.")
+    action_repeat: Literal["auto"] | PositiveInt = setting(
+        "auto", "The env steps for which an action is held. `auto` follows from the scene, and is 1 without one."
+    )
+    training_episode_steps: PositiveInt | None = setting(
+        None, "Truncates training episodes after this many env steps. Evaluation keeps the env's own limit."
+    )
     wrappers: list[Target] = setting([], "Gymnasium wrappers, innermost first, each with a `_target_`.")
     goal: GoalSettings | None = setting(None, "Makes a goal env of one that keeps its goal in columns or in `info`.")
     drop_keys: list[str] = setting([], "Keys of a `Dict` observation to leave out.")

@@ -10,7 +10,15 @@ from gymnasium import spaces
 
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, find_success_key, read_flag
 from graphher_cli.errors import UsageError, suggest
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, ENV_REWARD, GOAL_KEYS, GOAL_REWARD, OBSERVATION
+from graphher_cli.spaces.keys import (
+    ACHIEVED_GOAL,
+    DESIRED_GOAL,
+    ENV_REWARD,
+    ENV_STEPS,
+    GOAL_KEYS,
+    GOAL_REWARD,
+    OBSERVATION,
+)
 
 UNDISCOUNTED_HORIZON = 1000  # the steps that stand for "for ever" if gamma is 1
 
@@ -160,10 +168,11 @@ class EarlyEndingCharge(gymnasium.Wrapper):
         self._gamma, self._success_key = gamma, success_key
         self._time_limit = (env.spec and env.spec.max_episode_steps) or math.inf
         self._steps: list[tuple[float, float]] = []  # The reward and the distance to the goal, of the episode so far.
+        self._env_steps = 0
 
     def reset(self, **kwargs: Any) -> Any:
         """Starts an episode. Nothing carries over, so that a resumed run gives the same rewards."""
-        self._steps = []
+        self._steps, self._env_steps = [], 0
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> Any:
@@ -173,7 +182,8 @@ class EarlyEndingCharge(gymnasium.Wrapper):
         achieved, desired = (observation[key] for key in GOAL_KEYS)
         is_plain = isinstance(achieved, np.ndarray) and not achieved.dtype.names  # A nested goal has no distance.
         distance = float(np.linalg.norm(np.subtract(achieved, desired, dtype=float))) if is_plain else 0.0
-        if terminated and len(self._steps) + 1 < self._time_limit:
+        self._env_steps += info.get(ENV_STEPS, 1)
+        if terminated and self._env_steps < self._time_limit:
             reward = self._charged(reward, distance, info)
         self._steps.append((reward, distance))
         return observation, reward, terminated, truncated, info
@@ -190,9 +200,13 @@ class EarlyEndingCharge(gymnasium.Wrapper):
 
 def charge_early_endings(env: gymnasium.Env, gamma: float, success_key: str | None) -> gymnasium.Env:
     """A goal env in an `EarlyEndingCharge`, and any other env as it is."""
+    return EarlyEndingCharge(env, gamma, success_key) if has_goals(env) else env
+
+
+def has_goals(env: gymnasium.Env) -> bool:
+    """Whether the env observes an achieved and a desired goal."""
     space = getattr(env.observation_space, "nested", env.observation_space)
-    has_goals = isinstance(space, spaces.Dict) and all(key in space.spaces for key in GOAL_KEYS)
-    return EarlyEndingCharge(env, gamma, success_key) if has_goals else env
+    return isinstance(space, spaces.Dict) and all(key in space.spaces for key in GOAL_KEYS)
 
 
 def _config_key(goal_key: str) -> str:

@@ -86,6 +86,8 @@ class EnvInterface:
     With `mask_actions`, the observation's `action_mask` limits a Discrete or MultiDiscrete action, and is no feature.
     A mask for each node serves the choice of a node. With any other action it is refused, unless `mask_actions` is
     False. With `for_cnn`, the env pipeline keeps pictures as pictures.
+
+    The policy decides once in `action_repeat` env steps, and the pipelines see only the steps at which it does.
     """
 
     def __init__(
@@ -101,7 +103,9 @@ class EnvInterface:
         rescale_wide_actions: bool = False,
         mask_actions: bool | None = None,
         for_cnn: bool = False,
+        action_repeat: int = 1,
     ) -> None:
+        self.action_repeat = action_repeat
         self.env_observation_space = observation_space
         self.env_action_space = action_space
         self.env_pipeline = build_pipeline(env_pipeline, "env")
@@ -119,6 +123,8 @@ class EnvInterface:
                 f"The observation's '{MASK}' has a value for each node, which only policy.action=node can obey. Use "
                 "that, give the mask another name to make it a feature, or set env.mask_actions=false to ignore it."
             )
+        if action_repeat > 1 and (mask_actions or action == "node"):
+            raise UsageError("A choice that is held may no longer be allowed or exist. Set env.action_repeat=1.")
         if mask_actions and action != "node":
             self.codec.space[MASK] = self._mask_space()
         self.action_pipeline = build_pipeline(action_pipeline, "action")
@@ -263,6 +269,7 @@ class EnvInterface:
             "action_pipeline": describe_pipeline(self.action_pipeline),
             "mask_actions": has_action_mask(self.codec.space),
             "for_cnn": self.for_cnn,
+            "action_repeat": self.action_repeat,
         }
 
     def __getstate__(self) -> dict[str, Any]:

@@ -198,6 +198,11 @@ def _drop_idle_cores(config: Stored) -> None:
 
 
 @upgrades("config", to=2)
+def _repeat_no_action(config: Stored) -> None:
+    config["env"].setdefault("action_repeat", 1)
+
+
+@upgrades("config", to=2)
 def _keep_goal_reward(config: Stored) -> None:
     config["env"]["goal"].setdefault("reward", "tolerance")
 

@@ -42,6 +42,9 @@ GOES_ON, ENDS_AT_GOAL, ENDS_OTHERWISE = 0, 1, 2
 ENV_REWARD = "graphher.env_reward"  # the env's own reward, which logs show
 GOAL_REWARD = "graphher.goal_reward"  # what `compute_reward` gives, if the step's reward is something else
 
+# With an action repeat, a step of training is one decision, and its info has this and the sum of ENV_REWARD.
+ENV_STEPS = "graphher.env_steps"  # the env's own steps that the decision took
+
 # An env piece, such as `focus`, may add these to a step's info. Hindsight reads them, and no policy sees them.
 TASK_CHANGED = "graphher.task_changed"  # true if the observation after the step shows another task
 STEP_COST = "graphher.step_cost"  # what the step costs under every goal

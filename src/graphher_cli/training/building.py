@@ -19,6 +19,7 @@ from graphher_cli.envs.goal_wrapper import charge_early_endings
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import OutcomeRecorder, SuccessRule
 from graphher_cli.envs.seeding import TRAINING, SeededEpisodes
+from graphher_cli.envs.timing import TrainingLimit, with_repeat
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError
@@ -50,6 +51,7 @@ def build_interface(settings: Settings, env: gymnasium.Env, *, rescale: bool, re
         rescale_wide_actions=rescale,
         mask_actions=bool(settings.env.mask_actions) if resuming else settings.env.mask_actions,
         for_cnn=POLICIES[settings.policy.name].reads_images,
+        action_repeat=int(settings.env.action_repeat),
     )
 
 
@@ -85,12 +87,15 @@ def wrap_for_training(
     stream: int = TRAINING,
     info_keys: Sequence[str] = (),
     gamma: float | None = None,
+    limit: int | None = None,
 ) -> gymnasium.Env:
     """Adds what training needs of each env: outcomes, flat or padded arrays, and a seed for every episode.
 
-    With `gamma`, an episode that ends away from its goal is charged for the steps that it has avoided.
+    With `gamma`, an episode that ends away from its goal is charged for the steps that it has avoided. `limit`
+    truncates episodes. The checks' trials repeat no action, so that their steps are bounded before a repeat is chosen.
     """
-    env = OutcomeRecorder(env, rule, info_keys)
+    repeat = interface.action_repeat if stream == TRAINING else 1
+    env = with_repeat(OutcomeRecorder(TrainingLimit(env, limit, repeat), rule, info_keys), repeat)
     if gamma is not None:
         env = charge_early_endings(env, gamma, rule.key)
     return SeededEpisodes(AdaptedEnv(env, interface), seed, index, stream)
@@ -112,7 +117,8 @@ def build_envs(
             env = StagedEnv(partial(stage_env, settings, kwargs))
         else:
             env = build_env(settings.env, settings.seed, **kwargs)
-        return wrap_for_training(env, interface, rule, settings.seed, index, TRAINING, settings.log.info_keys, gamma)
+        keys, limit = settings.log.info_keys, settings.env.training_episode_steps
+        return wrap_for_training(env, interface, rule, settings.seed, index, TRAINING, keys, gamma, limit)
 
     vectorise = SharedMemoryVecEnv if settings.workers else RecordVecEnv
     return EpisodeTracker(vectorise([partial(build, index) for index in range(settings.n_envs)]))

@@ -17,6 +17,7 @@ from graphher_cli.config.settings import Settings
 from graphher_cli.config.yaml_files import map_text
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.interface import EnvInterface
+from graphher_cli.envs.timing import with_repeat
 from graphher_cli.envs.vector import RecordVecEnv
 from graphher_cli.errors import UsageError
 from graphher_cli.loggers.wandb import disabled_run
@@ -49,7 +50,7 @@ def adapt_eval_envs(callbacks: list[BaseCallback], interface: EnvInterface) -> N
         if isinstance(callback, EvalCallback):
             if not isinstance(callback.eval_env, DummyVecEnv):
                 raise UsageError("EvalCallback needs a Gymnasium env, or a DummyVecEnv, as its eval_env.")
-            envs = callback.eval_env.envs
+            envs = [with_repeat(env, interface.action_repeat) for env in callback.eval_env.envs]
             interface.require_fit(envs[0], "give EvalCallback an eval_env like the run's")
             callback.eval_env = VecMonitor(RecordVecEnv([partial(AdaptedEnv, env, interface) for env in envs]))
 

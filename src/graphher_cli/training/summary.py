@@ -31,6 +31,8 @@ def summary(checked: CheckedRun, /, **more: object) -> str:
         "action": _shape(interface.action_space) + ", masked" * has_action_mask(interface.observation_space),
         "success": checked.task.rule,
     }
+    if interface.action_repeat > 1:
+        lines["repeat"] = f"each action is held for {interface.action_repeat} env steps, and updates count decisions"
     if has_graph(interface.codec.space):
         nodes, edges = (interface.codec.space[key].shape[0] for key in (NODES, LINKS))  # type: ignore[index]
         lines["padding"] = f"up to {nodes} nodes and {edges} edges"

@@ -64,12 +64,17 @@ class FetchCubesEnv(MujocoFetchEnv, EzPickle):
     def _initialize_simulation(self) -> None:
         """Builds the stock model with its one cube repeated, and a marker for each goal."""
         spec = mujoco.MjSpec.from_file(self.fullpath)
-        spec.delete(spec.body("object0"))
-        spec.delete(spec.site("target0"))
+        if hasattr(spec, "delete"):  # MuJoCo 3.3.0 lacks it.
+            spec.delete(spec.body("object0"))
+            spec.delete(spec.site("target0"))
+        else:
+            spec.detach_body(spec.body("object0"))
+            spec.site("target0").delete()
         for index in range(self.max_nodes):
             colour, shape = colorsys.hsv_to_rgb(index * 0.38 % 1, 0.75, 0.95), mujoco.mjtGeom.mjGEOM_BOX
             cube = spec.worldbody.add_body(name=f"cube{index}", pos=[index, -5, CUBE / 2])
-            cube.add_joint(type=mujoco.mjtJoint.mjJNT_FREE, damping=[0.01, 0, 0])
+            joint = cube.add_joint(type=mujoco.mjtJoint.mjJNT_FREE)
+            joint.damping = [0.01, 0, 0] if np.ndim(joint.damping) else 0.01  # Later versions take a polynomial.
             cube.add_geom(name=f"cube{index}", type=shape, size=[CUBE / 2] * 3, mass=2, rgba=[*colour, 1])
             spec.worldbody.add_site(name=f"goal{index}", pos=[index, -5, 0], size=[0.012] * 3, rgba=[*colour, 0.6])
         self.model = spec.compile()

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from graphher_cli.envs.outcomes import OUTCOME, Outcome, outcome
 from graphher_cli.spaces.codec import Arrays
-from graphher_cli.spaces.keys import ENV_REWARD
+from graphher_cli.spaces.keys import ENV_REWARD, ENV_STEPS
 
 Options = dict[str, Any] | None
 
@@ -26,6 +26,7 @@ class _Episode:
     next_options: Options = None
     actions: list[np.ndarray] = field(default_factory=list)
     total_return: float = 0.0
+    repeated_steps: int = 0  # the env steps beyond the first of each action
 
     def following(self) -> "_Episode":
         return _Episode(self.number + 1, self.next_options)
@@ -84,10 +85,11 @@ class EpisodeTracker(VecEnvWrapper):
         _require_finite({"reward": rewards, **observations})
         for info in itertools.compress(infos, dones):
             _require_finite(info["terminal_observation"])
-        self.steps += self.num_envs
+        self.steps += sum(info.get(ENV_STEPS, 1) for info in infos)
         self._observations = observations
         for env, (episode, info) in enumerate(zip(self._episodes, infos, strict=True)):
             episode.actions.append(self._pending[env])
+            episode.repeated_steps += info.get(ENV_STEPS, 1) - 1
             episode.total_return += np.asarray(info.get(ENV_REWARD, rewards[env]), float).item()
             if dones[env]:
                 self._finish(env, result := info.pop(OUTCOME))
@@ -133,7 +135,8 @@ class EpisodeTracker(VecEnvWrapper):
                 diverged.append(env)
                 if episode.actions:
                     flags = {"success": False, "failed": True, "success_any_step": False} if has_success else {}
-                    self._finish(env, outcome(len(episode.actions), episode.total_return, **flags))
+                    length = len(episode.actions) + episode.repeated_steps
+                    self._finish(env, outcome(length, episode.total_return, **flags))
                 found = self._replay(env)
             self.venv.set_attr("next_options", copy.deepcopy(self._episodes[env].next_options), env)
             observations.append(found)
