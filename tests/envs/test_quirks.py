@@ -81,3 +81,12 @@ def test_a_meta_world_episode_is_new_follows_its_seed_and_starts_from_a_true_obs
 def test_an_unknown_meta_world_task_is_named():
     with pytest.raises(UsageError, match="Did you mean 'pick-place'"):
         make_env("graphher/MetaWorld-v0", {"task": "pick_place"})
+
+
+def test_an_ogbench_episode_and_its_goal_follow_the_seed():
+    pytest.importorskip("ogbench")
+    env = make_env("ogbench:cube-single-v0")
+    first, *others, again = (np.r_[env.reset(seed=seed)[1]["goal"], env.step(np.ones(5))[0]] for seed in (0, 1, 2, 0))
+    assert np.array_equal(first, again) and not all(
+        np.allclose(first[19:22], other[19:22], atol=0.1) for other in others
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import subprocess
 import sys
@@ -60,6 +61,9 @@ def off_screen() -> Iterator[str | None]:
     added = {name: value for name, value in wanted.items() if value and not os.environ.get(name)}
     os.environ.update(added)
     try:
+        if backend == "egl" and (chosen := sys.modules.get("mujoco.gl_context")):
+            # `mujoco.Renderer` would keep to the back end of the time when MuJoCo was imported.
+            vars(chosen)["GLContext"] = importlib.import_module("mujoco.egl").GLContext
         yield problem
     finally:
         for name in added:

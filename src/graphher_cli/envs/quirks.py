@@ -1,13 +1,30 @@
 """Repairs of known packages' quirks. This is the only code that looks at an env's class."""
 
+import contextlib
 import tempfile
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+
+from graphher_cli.envs.gl import off_screen
+from graphher_cli.errors import UsageError
+
+
+@contextlib.contextmanager
+def construction(spec: EnvSpec | None) -> Iterator[dict[str, Any]]:
+    """The block in which to build an env. It gives the arguments that the env's package needs by default."""
+    if spec is None or spec.namespace != "gym_hil":
+        yield {}
+        return
+    with off_screen() as problem:  # Its constructor draws, whether or not pictures are observed.
+        if problem:
+            raise UsageError(problem)
+        yield {"reset_delay_seconds": 0} if "env_id" in spec.kwargs else {}  # That pause is for a person at the keys.
 
 
 def repaired(env: gymnasium.Env) -> gymnasium.Env:
@@ -23,7 +40,12 @@ def repaired(env: gymnasium.Env) -> gymnasium.Env:
         bare.generate_mujoco_observations = _fetch_observer(bare)
     if "metaworld.sawyer_xyz_env" in modules and "reset" not in vars(bare):
         _repair_meta_world(bare)
-    return SeededPanda(env) if "panda_gym.envs.core" in modules else env
+    seeding = {
+        "panda_gym.envs.core": SeededPanda,
+        "gym_hil.mujoco_gym_env": SeededHil,
+        "ogbench.manipspace.envs.manipspace_env": SeededOgbench,
+    }
+    return next((wrapper(env) for module, wrapper in seeding.items() if module in modules), env)
 
 
 def _repair_meta_world(env: Any) -> None:
@@ -61,8 +83,8 @@ def _repair_meta_world(env: Any) -> None:
     env.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float64)
 
 
-class SeededPanda(gymnasium.Wrapper):
-    """Makes an episode of panda-gym depend on its seed and its actions alone."""
+class SeededGlobals(gymnasium.Wrapper):
+    """Makes the resets of an env that draws from NumPy's global generator follow their seed."""
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -72,13 +94,50 @@ class SeededPanda(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Starts an episode. Without a seed it follows from the last one, where panda-gym would take fresh entropy."""
         seed = int(self.np_random.integers(2**32)) if seed is None else seed
-        self._forget_contacts()
         state = np.random.get_state()
-        np.random.seed(seed % 2**32)  # PandaFlip draws its goal from the global generator.
+        np.random.seed(seed % 2**32)
         try:
             return self.env.reset(seed=seed, options=options)
         finally:
             np.random.set_state(state)
+
+
+class SeededHil(SeededGlobals):
+    """gym-hil, with one picture for a video."""
+
+    def render(self) -> Any:
+        """The front camera's picture, without that of the wrist."""
+        pictures: Any = self.env.render()
+        return pictures[0]
+
+
+class SeededOgbench(SeededGlobals):
+    """OGBench's arm, whose reset takes two steps with unseeded actions to make the goal's observation."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        # The env makes its spaces anew at each use, so they would forget their seeds.
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def reset(self, **kwargs: Any) -> Any:
+        """Starts an episode, and draws those actions from the global generator."""
+        bare: Any = self.unwrapped
+        step = bare.step
+        bare.step = lambda action: step(np.random.uniform(-1, 1, len(action)))
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Each new space warns of its precision.
+                return super().reset(**kwargs)
+        finally:
+            del bare.step
+
+
+class SeededPanda(SeededGlobals):
+    """Makes an episode of panda-gym depend on its seed and its actions alone."""
+
+    def reset(self, **kwargs: Any) -> Any:
+        """Starts an episode."""
+        self._forget_contacts()
+        return super().reset(**kwargs)
 
     def _forget_contacts(self) -> None:
         """Parts all bodies for a moment, since Bullet starts its solver from the contacts of the episode before."""
