@@ -2,4 +2,4 @@
 defaults: [fetch_push, _self_]
 name: fetch_slide
 id: FetchSlide-v4
-scene: {mirrors: {x: null}, anywhere: false} # The goals lie beyond the arm, along x.
+scene: {mirrors: {x: null}, anywhere: false, frame: true} # The goals lie beyond the arm, along x.

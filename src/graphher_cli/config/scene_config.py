@@ -53,4 +53,5 @@ def _pipelines(derived: Config, own: Config) -> Config:
         "env": own["env"] | merged(derived["env"], own["env"]),
         "learner": merged(derived["learner"], own["learner"]),
         "input": inputs,
+        "action": merged(derived.get("action", {}), own["action"]),
     }

@@ -21,10 +21,12 @@ Arguments = Mapping[str, Any]
 
 def require_true(scene: Scene, trials: Trials, reward: Reward) -> None:
     """Pushes the object by the declared effector, and raises a `UsageError` for the first claim that fails."""
+    if scene.effector.stride:
+        return _require_measured(scene, trials)
     steps = explore(trials)
     workspace = measure_workspace(steps, reward, scene.vertical)
     motion = fit_motion(steps, steps.before.columns, steps.after.columns)
-    workspace = workspace._replace(length=max(workspace.length, scene.object.reach or 0) or scene.tolerance)
+    workspace = workspace._replace(length=max(workspace.length, scene.object.reach or 0) or scene.reach)
     steering = controllers.Steering(trials, candidate_of(scene), motion, workspace)
     for _ in range(AIMS if motion.gain[scene.effector.position].any(1).all() else 0):
         steering.push()
@@ -35,12 +37,24 @@ def require_true(scene: Scene, trials: Trials, reward: Reward) -> None:
         if not any(steering.lifts(action, closes) for _ in tries):
             faults.append(("gripper.action", f"setting action {action} to {closes:+} at the object did not lift it"))
     measured = sparse_tolerance(reward, steps.before.goal[0], scene.plane[0], 3 * workspace.length)
-    if measured and not 0.5 <= scene.tolerance / measured <= 2:
+    if measured and scene.tolerance and not 0.5 <= scene.tolerance / measured <= 2:
         faults.append(("tolerance", f"compute_reward changes at a distance of {measured:g}"))
     for key, fault in faults[:1]:
         raise UsageError(
             f"scene.{key} does not hold: {fault}. Correct it, or see what graphher check finds with scene=auto."
         )
+
+
+def _require_measured(scene: Scene, trials: Trials) -> None:
+    """A scene that knows its stride needs only a glance at how the actions move the effector."""
+    trials.run_at_random(48, 12)
+    steps = trials.steps()
+    tips = scene.fingertips(steps.before.columns)
+    if fit_motion(steps, tips, scene.fingertips(steps.after.columns)).driven.min() < 0.05:
+        raise UsageError("scene.effector.position does not hold: it does not follow the actions. Correct it.")
+    legs = np.linalg.norm([steps.before.object - tips, steps.before.goal - steps.before.object], axis=2)
+    if scene.way is None:
+        scene.way, scene.found = float(f"{legs.sum(0)[steps.starts].mean():.2g}"), ["way"]
 
 
 def hand_written_faults(

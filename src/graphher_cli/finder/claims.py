@@ -15,7 +15,8 @@ from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.learner import Mirror
 from graphher_cli.pipelines.scene_columns import SceneColumns
 from graphher_cli.scenes.derived import column_arguments, completed, mirror_arguments
-from graphher_cli.scenes.scene import PLANE_AXES, Scene, present
+from graphher_cli.scenes.kinds import present
+from graphher_cli.scenes.scene import PLANE_AXES, Scene
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, ACTION, DESIRED_GOAL, OBSERVATION
 
 Refutation = tuple[str, str]  # a key of the scene, and what the steps showed instead
@@ -24,9 +25,7 @@ Refutation = tuple[str, str]  # a key of the scene, and what the steps showed in
 def candidate_of(scene: Scene) -> Candidate:
     """Where the scene says that the effector is."""
     columns = tuple(scene.effector.position)
-    return Candidate(
-        columns, tuple(scene.scale.get(c, 1) for c in columns), tuple(scene.shift.get(c, 0) for c in columns)
-    )
+    return Candidate(columns, tuple(scene.units(c)[0] for c in columns), tuple(scene.units(c)[1] for c in columns))
 
 
 def without_refuted(scene: Scene, steps: Steps, workspace: Workspace) -> Scene:

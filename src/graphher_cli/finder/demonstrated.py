@@ -17,7 +17,8 @@ from graphher_cli.finder.effector import (
 from graphher_cli.finder.finding import FEWEST_HITS, FITTING_COST, NoScene, describe_steps
 from graphher_cli.finder.fitting import correlation, fit_motion
 from graphher_cli.finder.steps import Reward, State, Steps, Workspace, measure_workspace
-from graphher_cli.scenes.scene import Scene, present
+from graphher_cli.scenes.kinds import present
+from graphher_cli.scenes.scene import Scene
 from graphher_cli.spaces.keys import GOAL_KEYS
 
 EPISODES = 40  # The first ones are studied.

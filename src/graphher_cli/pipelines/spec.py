@@ -45,6 +45,7 @@ BUILT_IN = {
     "entity_graph": "graphs.EntityGraph",
     "array_graph": "array_graph.ArrayGraph",
     "scene_columns": "scene_columns.SceneColumns",
+    "scale_action": "scene_columns.ScaleAction",
     "first_object": "focus.FirstObject",
     "focus": "focus.Focus",
     "object_graph": "objects.ObjectGraph",

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from graphher_cli.scenes.scene import PLANE_AXES, PlaneAxis, Scene, present, rounded
+from graphher_cli.scenes.kinds import Field, Kind, movement, present
+from graphher_cli.scenes.scene import CLOSE, PLANE_AXES, PlaneAxis, Scene, rounded, split_found
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
     ACTION,
@@ -13,38 +14,76 @@ from graphher_cli.spaces.keys import (
     RELATIVE_GOAL,
 )
 
-CLOSE = 0.6  # of the tolerance or the reach: the scale of close-up inputs, and the helper task's tolerance
 USUAL_TOLERANCE = 0.05  # The default lengths of the buffer, the relay and `normalise` suit this one.
 Config = dict[str, Any]
 WITHHELD_HEADING = {"piece": "withheld", "key": HEADING, "angles": True}
 
 
 def completed(scene: Scene) -> Scene:
-    """The scene of the observation after `scene_columns`, which appends the object's position and offset if missing."""
-    item, width = scene.object.model_copy(), scene.columns or 0
+    """The scene of the observation after `scene_columns`, which appends the object's position, offset and yaw."""
+    item, width, ignore = scene.object.model_copy(), scene.columns or 0, scene.ignore
     for kind in ("position", "offset"):
         if getattr(item, kind) is None:
             setattr(item, kind, list(range(width, width + scene.dimensions)))
             width += scene.dimensions
-    return scene.model_copy(update={"object": item, "columns": width, "scale": {}, "shift": {}, "keys": [OBSERVATION]})
+    for form, columns in item.rotation.items():
+        if form == "yaw":
+            item.yaw = columns[0]
+        elif form == "euler":
+            item.yaw, item.tilt = columns[3 - sum(scene.plane)], [columns[axis] for axis in scene.plane]
+        else:
+            item.yaw, width, ignore = width, width + 1, ignore + columns
+    item.rotation = {}
+    converted = {"object": item, "effector": scene.effector.model_copy(update={"tip": None}), "ignore": ignore}
+    return scene.model_copy(update=converted | {"columns": width, "scale": {}, "shift": {}, "keys": [OBSERVATION]})
+
+
+def fields(scene: Scene) -> list[Field]:
+    """The typed fields of a completed scene. By then, other points are offsets and a previous frame is changes."""
+    effector, item, gripper, joints = scene.effector, scene.object, scene.gripper, scene.joints
+    angles = dict(zip(scene.plane, item.tilt or (), strict=False))
+    spin = [None, None, *item.spin] if item.spin and scene.dimensions == 2 else item.spin
+    spatial: list[tuple[str, Kind, Any]] = [
+        ("effector.position", "point", effector.position),
+        ("object.position", "point", item.position),
+        ("object.offset", "vector", item.offset),
+        ("object.velocity", "vector", item.velocity),
+        ("object.spin", "axial", spin),
+        ("effector.velocity", "vector", effector.velocity),
+        ("object.rotation", "rotation", [angles.get(i) if i in scene.plane else item.yaw for i in range(3)]),
+        *(("points", "vector", point) for point in scene.points),
+    ]
+    now = [Field(name, kind, [*columns, None][:3]) for name, kind, columns in spatial if columns]
+    now += [Field("gripper", "scalar", gripper.position), Field("gripper", "scalar", gripper.velocity)]
+    now += [Field("joints", "joint", joints.position + joints.velocity)]
+    change_of: dict[int | None, int] = {source: column for column, source in scene.previous.items()}
+    changes: dict[Kind, Kind] = {"point": "vector", "rotation": "axial"}
+    return now + [Field(name, changes.get(kind, kind), list(map(change_of.get, cs))) for name, kind, cs in now]
 
 
 def derived_config(scene: Scene, graph: bool) -> Config:
     """The config that a scene stands for. With `graph`, the networks get an entity graph."""
-    if scene.objects is None:
-        return _one_object(scene, graph)
-    credit = {"credit_within": _length(CLOSE * scene.tolerance)}
+    config = _many_objects(scene, graph) if scene.objects else _one_object(scene, graph)
+    if scene.action_scale != 1:
+        spared = present([scene.gripper.action])
+        config["pipeline"]["action"] = {"scale_action": {"scale": scene.action_scale, "spare": spared}}
+    return config
+
+
+def _many_objects(scene: Scene, graph: bool) -> Config:
+    assert scene.objects
+    credit = {"credit_within": _length(CLOSE * scene.precision)}
     layout: Config = {"effector": scene.effector.position, **object_layout(scene)}
-    if (scene.scale | scene.shift).keys() & set(scene.effector.position):
-        layout["units"] = [[scene.scale.get(c, 1), scene.shift.get(c, 0)] for c in scene.effector.position]
+    if any(scene.units(column) != (1, 0) for column in scene.effector.position):
+        layout["units"] = [list(scene.units(column)) for column in scene.effector.position]
     if not scene.objects.focus:
         objects = {"size": scene.dimensions, "relabel_apart": True, **credit}
         graph_piece = layout | {"scale": credit["credit_within"], "before": "normalise"}
         return {
-            "buffer": {"objects": objects, "priority_cap": _length(0.2 * scene.tolerance)},
+            "buffer": {"objects": objects, "priority_cap": _length(0.2 * scene.precision)},
             "pipeline": {"env": {}, "learner": {}, "input": {"relative_goal": None, "object_graph": graph_piece}},
         }
-    focus = {"tolerance": scene.tolerance, "precision": credit["credit_within"], "reach": scene.reach}
+    focus = {"tolerance": scene.precision, "precision": credit["credit_within"], "reach": scene.reach}
     focus |= {"vertical": scene.vertical, "neighbours": scene.objects.neighbours}
     focus |= {"release": scene.gripper.action is not None}
     config = _one_object(scene.model_copy(update={"keys": [OBSERVATION]}), graph)
@@ -76,19 +115,19 @@ def _one_object(scene: Scene, graph: bool) -> Config:
     """The config for one object, which may be the one in focus."""
     whole = completed(scene)
     mirrors = {f"mirror_{axis}": _mirror(whole, axis) for axis in PLANE_AXES if scene.mirrors.get(axis) is not None}
-    buffer: Config = {"relay": {"effector": scene.effector.position}, "priority_cap": _length(0.2 * scene.tolerance)}
+    buffer: Config = {"relay": {"effector": scene.effector.position}, "priority_cap": _length(0.2 * scene.precision)}
     if scene.hold:  # Otherwise the quickest way to any goal is to knock the object through it.
         buffer["ends_on_success"] = False
     if scene.reach != USUAL_TOLERANCE:
         buffer["relay"] |= {"radius": _length(CLOSE * scene.reach), "guide_distance": scene.reach}
     if scene.gripper.action is not None:
         buffer["relay"] |= {"grip_action": scene.gripper.action, "grip_closes": scene.gripper.closes}
-    if scene.tolerance != USUAL_TOLERANCE:
-        buffer["still_distance"] = _length(0.02 * scene.tolerance)
+    if scene.precision != USUAL_TOLERANCE:
+        buffer["still_distance"] = _length(0.02 * scene.precision)
     return {
         "buffer": buffer,
         "pipeline": {
-            "env": {} if whole == scene else {"scene_columns": column_arguments(scene)},
+            "env": {"scene_columns": columns} if (columns := column_arguments(scene)) else {},
             "learner": mirrors,
             "input": _inputs(whole, graph),
         },
@@ -96,15 +135,15 @@ def _one_object(scene: Scene, graph: bool) -> Config:
 
 
 def as_requested(config: Config) -> Config:
-    """A run's config with a found scene put back to `auto`, and without the values that followed from it.
+    """A run's config without what trials added to its scene, and without the values that followed from that.
 
     Runs of one command then compare equal, even if their trials gave slightly different numbers.
     """
     scene = config.get("scene")
-    if not isinstance(scene, dict) or not scene.get("found_in"):
+    if not isinstance(scene, dict) or not (scene.get("found_in") or scene.get("found")):
         return config
     derived = derived_config(Scene.checked(scene), graph="entity_graph" in config["pipeline"]["input"])
-    return _without(config, derived) | {"scene": "auto"}
+    return _without(config, derived) | {"scene": split_found(scene)[0] or "auto"}
 
 
 def _without(config: Config, derived: Config) -> Config:
@@ -131,7 +170,21 @@ def _length(value: float) -> float:
 
 def column_arguments(scene: Scene) -> Config:
     """The arguments of the `scene_columns` piece."""
-    arguments = scene.model_dump(include={"keys", "scale", "shift"}, exclude_defaults=True)
+    arguments = scene.model_dump(include={"keys", "scale", "previous"}, exclude_defaults=True)
+    if shifts := {
+        column: rounded(shift, 6) for column in range(scene.columns or 0) if (shift := scene.units(column)[1])
+    }:
+        arguments["shift"] = shifts
+    if scene.points:
+        arguments["relative_to"] = {c: e for p in scene.points for c, e in zip(p, scene.effector.position, strict=True)}
+    x, y = scene.plane
+    match scene.object.rotation:
+        case {"quaternion": columns}:  # A turn about y leads from z to x, which is against the plane's order.
+            arguments |= {"append_angle": [columns[0], columns[4 - x - y]], "angle_factor": -2 if y - x == 2 else 2}
+        case {"matrix": columns}:
+            arguments["append_angle"] = [columns[4 * x], columns[3 * y + x]]
+        case {"cos_sin": columns}:
+            arguments["append_angle"] = columns
     if scene.object.position is None:
         arguments["append_object"] = True
     if scene.object.offset is None:
@@ -141,52 +194,44 @@ def column_arguments(scene: Scene) -> Config:
 
 def mirror_arguments(scene: Scene, name: PlaneAxis) -> Config:
     """The arguments of the `mirror` piece that reflects a completed scene along one axis of the plane."""
-    effector, item, gripper = scene.effector, scene.object, scene.gripper
-    assert item.position and item.offset and effector.actions
+    assert scene.effector.actions
     axis = scene.plane[PLANE_AXES.index(name)]
-    along = [vector[axis] for vector in (item.offset, item.velocity, effector.velocity) if vector]
-    # A reflection reverses every rotation but the one about the reflected axis.
-    rotations = [item.yaw, *(c for about, c in zip(PLANE_AXES, item.tilt or (), strict=False) if about != name)]
-    rotations += [column for about, column in enumerate(item.spin or ()) if about != axis or scene.dimensions == 2]
+    moved = movement(fields(scene), scene.plane, axis)
     arguments: Config = {
         "centre": scene.mirrors[name],
-        "positions": {
-            OBSERVATION: [effector.position[axis], item.position[axis]],
-            ACHIEVED_GOAL: [axis],
-            DESIRED_GOAL: [axis],
-        },
-        "negate": {OBSERVATION: sorted(present(along + rotations)), ACTION: [effector.actions[axis]]},
+        "positions": {OBSERVATION: moved.places, ACHIEVED_GOAL: [axis], DESIRED_GOAL: [axis]},
+        "negate": {OBSERVATION: sorted(moved.negated), ACTION: [scene.effector.actions[axis]]},
     }
-    if gripper.axis == name:
-        arguments["swap"] = {OBSERVATION: [pair for pair in (gripper.position, gripper.velocity) if len(pair) == 2]}
+    if scene.gripper.axis == name:
+        fingers = [present(field.columns) for field in fields(scene) if field.name == "gripper"]
+        arguments["swap"] = {OBSERVATION: [pair for pair in fingers if len(pair) == 2]}
     return arguments
 
 
 def _frame(scene: Scene) -> Config:
     """Turns every vector in the plane, and the action, so that the object lies straight ahead of the effector."""
-    effector, item = scene.effector, scene.object
-    assert item.offset and effector.actions
-    vectors = (item.offset, item.velocity, item.spin if scene.dimensions == 3 else None, effector.velocity)
-    pairs = [present([vector[axis] for axis in scene.plane]) for vector in vectors if vector]
+    effector, moved = scene.effector, movement(fields(scene), scene.plane, scene.plane[0])
+    assert effector.actions
     actions = [effector.actions[axis] for axis in scene.plane]
     if sum(action in effector.reversed_actions for action in actions) == 1:
         actions.reverse()  # With one of the two reversed, the action turns the other way round.
     others = [[start + axis for axis in scene.plane] for start in _neighbour_offsets(scene)]
     return {
-        "heading": pairs[0],
+        "heading": moved.pairs[0],  # the object's offset
         "vectors": {
-            OBSERVATION: [pair for pair in pairs if len(pair) == 2],
+            OBSERVATION: moved.pairs,
             RELATIVE_GOAL: [scene.plane],
             ACTION: [actions],
             **({NEIGHBOURS: others} if others else {}),
         },
-        **({} if item.yaw is None else {"angles": {OBSERVATION: [item.yaw]}}),
+        **({"angles": {OBSERVATION: moved.angles}} if moved.angles else {}),
     }
 
 
 def _inputs(scene: Scene, graph: bool) -> Config:
     """The input pieces, in order."""
-    item, turned = scene.object, scene.effector.actions is not None
+    item = scene.object
+    turned = scene.effector.actions is not None and (scene.anywhere if scene.frame is None else scene.frame)
     pieces: Config = {}
     if turned:
         pieces["frame"] = _frame(scene)
@@ -199,14 +244,13 @@ def _inputs(scene: Scene, graph: bool) -> Config:
             pieces["object_turn"] = {"piece": "periodic", "indices": [item.yaw], "folds": 1}
     pieces["relay_slots"] = {}
     pieces["near_object"] = {"piece": "close_up", "indices": item.offset, "scale": _length(CLOSE * scene.reach)}
-    pieces["near_goal"] = {"piece": "close_up", "key": RELATIVE_GOAL, "scale": _length(CLOSE * scene.tolerance)}
+    pieces["near_goal"] = {"piece": "close_up", "key": RELATIVE_GOAL, "scale": _length(CLOSE * scene.precision)}
     select: Config = {"drop": [ACHIEVED_GOAL, DESIRED_GOAL, *[HEADING] * turned]}
     if not graph:
-        assert item.position
-        hidden = {*scene.ignore, item.yaw, *(item.tilt or ())}
+        hidden = _hidden(scene, turned)
         if scene.anywhere:
-            place = [vector[axis] for vector in (scene.effector.position, item.position) for axis in scene.plane]
-            hidden |= set(place)
+            place = [field.columns[axis] for field in fields(scene) if field.kind == "point" for axis in scene.plane]
+            hidden |= set(present(place))
             if turned:
                 pieces["withheld_heading"] = WITHHELD_HEADING
             pieces["withheld_place"] = {"piece": "withheld", "indices": place}
@@ -215,8 +259,16 @@ def _inputs(scene: Scene, graph: bool) -> Config:
     if graph:
         pieces["entity_graph"] = {**entity_graph(scene, ("offset", "velocity", "spin")), "before": "select"}
     # The default floor under a deviation would flatten a task whose lengths are all small numbers.
-    floor = {"min_deviation": _length(0.2 * scene.tolerance)} if scene.tolerance < USUAL_TOLERANCE else {}
+    floor = {"min_deviation": _length(0.2 * scene.precision)} if scene.precision < USUAL_TOLERANCE else {}
     return {"relative_goal": {}, "normalise": floor} | pieces
+
+
+def _hidden(scene: Scene, turned: bool) -> set[int]:
+    """The columns that the networks do not get as they are, and the changes of those."""
+    symmetric = turned or any(centre is not None for centre in scene.mirrors.values())
+    kinds = ("rotation", "joint") if symmetric else ("rotation",)
+    hidden = {*scene.ignore, *(c for field in fields(scene) if field.kind in kinds for c in present(field.columns))}
+    return hidden | {column for column, source in scene.previous.items() if source in hidden}
 
 
 def with_withheld_heading(inputs: Config) -> Config:
@@ -236,6 +288,11 @@ def entity_graph(scene: Scene, kinds: tuple[str, ...] = ("tilt", "yaw", "velocit
         for column in roles.get(name, ())
     ]
     of_object = [column for kind in kinds for column in roles.get(f"object.{kind}", ())]
+    of_effector += [column for point in scene.points for column in point]
+    of_effector += [] if scene.effector.actions else scene.joints.position + scene.joints.velocity
+    for column, source in scene.previous.items():
+        if source not in scene.ignore:
+            (of_object if source in (scene.object.position or ()) else of_effector).append(column)
     return {
         "goal": "object",
         "entities": {

@@ -4,20 +4,27 @@ The object's position is the achieved goal, so the goal sets the axes and the un
 one entry for each of the goal's axes, in the goal's order, unless its comment says otherwise.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self, get_args
 
+import numpy as np
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from graphher_cli.errors import UsageError, suggest
+from graphher_cli.scenes.kinds import ROTATION_SIZES, RotationForm, present
 from graphher_cli.spaces.keys import OBSERVATION
 
 Column = NonNegativeInt
 Vector = list[Column | None]  # None stands for an axis that has no column
 PlaneAxis = Literal["x", "y"]  # the first and the second axis of the plane in which the object slides
 PLANE_AXES: tuple[PlaneAxis, PlaneAxis] = ("x", "y")
+CLOSE = 0.6  # of the tolerance or the reach: the scale of close-up inputs, and the helper task's tolerance
+CLOSE_STRIDES = 0.8  # the same scale in strides of a decision
+# The usual way should take about 12 decisions. Within these limits, the env's actions are left as they are.
+FEWEST_DECISIONS, USUAL_DECISIONS, MOST_DECISIONS = 3, 12, 24
 
 
 class Description(pydantic.BaseModel):
@@ -33,6 +40,9 @@ class Effector(Description):
     velocity: Vector | None = None
     actions: list[Column] | None = None  # the action that moves it along each axis; None under joint control
     reversed_actions: list[Column] = []  # those of `actions` that move it toward lower values
+    tip: list[float] | None = None  # the fingertips less `position`
+    stride: PositiveFloat | None = None  # how far it moves in an env step, while a full action is held
+    lag: NonNegativeFloat = 0  # the env steps by which it trails the actions
 
 
 class Object(Description):
@@ -41,11 +51,13 @@ class Object(Description):
     position: list[Column] | None = None  # None if only the achieved goal holds it
     offset: list[Column] | None = None  # its position less the effector's
     velocity: Vector | None = None  # its own, or relative to the effector's
+    # One form and its columns: a quaternion as w, x, y, z, a matrix by rows, or Euler angles about x, y and z.
+    rotation: dict[RotationForm, list[Column]] = Field(default={}, max_length=1)
     yaw: Column | None = None  # its angle in the plane, in radians
     tilt: list[Column] | None = Field(default=None, min_length=2, max_length=2)  # its angles about x and y
     spin: Vector | None = None  # its angular velocity; in two dimensions, one column
     symmetry: PositiveInt | None = None  # how often it looks the same in one turn: 4 for a cube
-    reach: PositiveFloat | None = None  # the effector's distance on touching it; by default the tolerance
+    reach: PositiveFloat | None = None  # the effector's distance on touching it
 
 
 class Gripper(Description):
@@ -54,8 +66,15 @@ class Gripper(Description):
     position: list[Column] = []
     velocity: list[Column] = []
     axis: PlaneAxis | None = None  # two fingers that open along this axis trade places in its mirror
-    action: Column | None = None  # the action that works them, if they can pick the object up
+    action: Column | None = None  # the action that works them, if there is one
     closes: Literal[-1, 1] = -1  # the value of that action that closes them
+
+
+class Joints(Description):
+    """The arm's joints, with any number of columns."""
+
+    position: list[Column] = []
+    velocity: list[Column] = []
 
 
 class Objects(Description):
@@ -74,19 +93,26 @@ class Scene(Description):
 
     keys: list[str] = Field(default=[OBSERVATION], min_length=1)
     columns: PositiveInt | None = None  # how many there are; filled in from the env
-    tolerance: PositiveFloat  # how near the object must come to its goal
+    tolerance: PositiveFloat | None = None  # how near the object must come to its goal, if that is what counts
+    way: PositiveFloat | None = None  # the usual distance from the effector to the object, and on to the goal
     vertical: Column = 2  # which of three axes points up
     effector: Effector
     object: Object = Object()
     objects: Objects | None = None
     gripper: Gripper = Gripper()
+    joints: Joints = Joints()
+    points: list[list[Column]] = []  # the positions of other things, such as a tool or an obstacle
+    previous: dict[Column, Column] = {}  # columns that repeat another, as it was a step earlier
     mirrors: dict[PlaneAxis, float | None] = {}  # for each axis along which the task is symmetric, the centre
     anywhere: bool = False  # the task is the same everywhere in the plane
+    frame: bool | None = None  # the networks see the plane turned toward the object; by default only with `anywhere`
+    play: bool | dict[str, Any] = True  # the guided controller explores, with these settings
     hold: bool = False  # hindsight goals must be held and not just touched, even if the env ends at its own
     scale: dict[Column, float] = {}  # value × scale + shift puts a column into the goal's units
     shift: dict[Column, float] = {}
     ignore: list[Column] = []  # noise and copies of the goals, which the networks do not get
     found_in: NonNegativeInt = 0  # the env steps that it took to find this scene
+    found: list[str] = []  # the keys that were not declared, if others were
     in_demonstrations: bool = False  # those were demonstrated steps, and no trials
 
     @classmethod
@@ -96,7 +122,7 @@ class Scene(Description):
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
-        *owner, name = map(str, problem["loc"])
+        *owner, name = [str(part) for part in problem["loc"] if part not in ("[key]", "bool")]
         key = ".".join(["scene", *owner, name])
         if problem["type"] == "extra_forbidden":
             section = cls.model_fields[owner[0]].annotation if owner else cls
@@ -121,17 +147,64 @@ class Scene(Description):
         return plane_axes(self.dimensions, self.vertical)
 
     @property
+    def action_repeat(self) -> int:
+        """The env steps of a decision. It is a power of two, so that slightly different measurements agree."""
+        steps, stride = max(self.effector.lag, 1), self.effector.stride
+        if self.way and stride and self.way > MOST_DECISIONS * stride * steps:
+            steps = self.way / (USUAL_DECISIONS * stride)
+        return int(2 ** round(math.log2(steps)))
+
+    @property
+    def action_scale(self) -> float:
+        """The share of their range that the actions which move the effector may use."""
+        decisions = (
+            self.way / (self.effector.stride * self.action_repeat) if self.way and self.effector.stride else None
+        )
+        return rounded(decisions / USUAL_DECISIONS, 1) if decisions and decisions < FEWEST_DECISIONS else 1.0
+
+    @property
+    def decision_stride(self) -> float | None:
+        """How far the effector moves in one decision, with that repeat and that scale."""
+        return self.effector.stride and self.effector.stride * self.action_repeat * self.action_scale
+
+    @property
     def reach(self) -> float:
-        """The distance between the effector and the object when they touch."""
-        return self.object.reach or self.tolerance
+        """The distance between the fingertips and the object when they touch. It is 1 while nothing is measured."""
+        if self.object.reach or not self.decision_stride:
+            return self.object.reach or self.tolerance or 1.0
+        by_stride = rounded(rounded(CLOSE_STRIDES * self.decision_stride, 1) / CLOSE)
+        # A tolerance of about that size is known more exactly, and one of 6 mm says nothing of the fingers.
+        return self.tolerance if self.tolerance and 1 / 2 < self.tolerance / by_stride < 2 else by_stride
+
+    @property
+    def precision(self) -> float:
+        """The tolerance, or without one the reach."""
+        return self.tolerance or self.reach
+
+    def units(self, column: int) -> tuple[float, float]:
+        """The scale and shift that put a column into the goal's units, and the effector at its fingertips."""
+        shift, source = self.shift.get(column, 0), self.previous.get(column, column)
+        for columns, sense in ((self.effector.position, 1), (self.object.offset or [], -1)):
+            if self.effector.tip and source in columns:
+                shift += sense * self.effector.tip[columns.index(source)]
+        return self.scale.get(column, 1), shift
+
+    def fingertips(self, columns: np.ndarray) -> np.ndarray:
+        """Where the fingertips are, given the env's own (..., columns) values."""
+        scale, shift = np.transpose([self.units(column) for column in self.effector.position])
+        return columns[..., self.effector.position] * scale + shift
 
     def roles(self) -> Iterator[tuple[str, list[int]]]:
         """Each key that lists columns of the observation, with its columns."""
-        for role in ("effector", "object", "gripper"):
-            for kind in ("position", "offset", "velocity", "yaw", "tilt", "spin"):
+        for role in ("effector", "object", "gripper", "joints"):
+            for kind in ("position", "offset", "velocity", "rotation", "yaw", "tilt", "spin"):
                 value = getattr(getattr(self, role), kind, None)
+                value = next(iter(value.values()), None) if isinstance(value, dict) else value
                 if columns := present([value] if isinstance(value, int) else value):
                     yield f"{role}.{kind}", columns
+        yield from (("points", point) for point in self.points)
+        if self.previous:
+            yield "previous", list(self.previous)
         if self.ignore:
             yield "ignore", self.ignore
 
@@ -148,9 +221,14 @@ class Scene(Description):
                 f"scene.columns is {self.columns}, but the env gives {width}. Correct it, or set scene=null."
             )
         effector, item = self.effector, self.object
-        vectors = {f"effector.{kind}": getattr(effector, kind) for kind in ("position", "velocity", "actions")}
+        vectors = {f"effector.{kind}": getattr(effector, kind) for kind in ("position", "velocity", "actions", "tip")}
         vectors |= {f"object.{kind}": getattr(item, kind) for kind in ("position", "offset", "velocity", "spin")}
-        for name, vector in vectors.items():
+        for form, columns in item.rotation.items():
+            if len(columns) != ROTATION_SIZES[form] or item.yaw is not None or item.tilt:
+                raise UsageError(
+                    f"scene.object.rotation.{form} takes {ROTATION_SIZES[form]} columns, in place of yaw and tilt."
+                )
+        for name, vector in [*vectors.items(), *(("points", point) for point in self.points)]:
             size = 1 if name == "object.spin" and dimensions == 2 else dimensions
             if vector is not None and len(vector) != size:
                 raise UsageError(
@@ -160,6 +238,7 @@ class Scene(Description):
         lists += [(name, list(getattr(self, name)), width) for name in ("scale", "shift")]
         lists += [("effector.actions", effector.actions or [], n_actions), ("vertical", [self.vertical], 3)]
         lists += [("gripper.action", present([self.gripper.action]), n_actions)]
+        lists += [("previous", list(self.previous.values()), width)]
         for name, indices, size in lists:
             if indices and max(indices) >= size:
                 raise UsageError(f"scene.{name} names index {max(indices)} of {size}. Use 0 to {size - 1}.")
@@ -174,14 +253,27 @@ def plane_axes(dimensions: int, vertical: int) -> list[int]:
     return [0, 1] if dimensions == 2 else [axis for axis in range(3) if axis != vertical]
 
 
-def present(vector: Vector | list[int] | None) -> list[int]:
-    """The columns that a vector has."""
-    return [column for column in vector or () if column is not None]
-
-
 def claims_of(scene: dict[str, Any]) -> dict[str, Any]:
     """A config's scene as one would declare it, which leaves out how it was found."""
-    return {key: value for key, value in scene.items() if key not in ("found_in", "in_demonstrations")}
+    return {key: value for key, value in scene.items() if key not in ("found_in", "found", "in_demonstrations")}
+
+
+def split_found(scene: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A config's scene in two parts: what was declared, and what the trials added."""
+    if scene.get("found_in") and not scene.get("found"):
+        return {}, scene
+    parts: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+    for key, value in flat_keys(claims_of(scene)).items():
+        part, (*owner, name) = parts[key in scene.get("found", ())], key.split(".")
+        (part.setdefault(owner[0], {}) if owner else part)[name] = value
+    return parts
+
+
+def flat_keys(scene: dict[str, Any]) -> dict[str, Any]:
+    """A config's scene by dotted keys, such as `effector.tip`."""
+    sections = [key for key in ("effector", "object", "gripper", "joints") if key in scene]
+    inner = {f"{key}.{name}": value for key in sections for name, value in scene[key].items()}
+    return {key: value for key, value in scene.items() if key not in sections} | inner
 
 
 def rounded(value: float, digits: int = 4) -> float:
@@ -199,23 +291,28 @@ def describe(scene: Scene, config: Mapping[str, Any]) -> dict[str, str]:
     steps = "demonstrated steps" if scene.in_demonstrations else "steps"
     how = f"found in {scene.found_in:,} {steps}" if scene.found_in else "declared"
     moved = "each of several objects" if scene.objects else "an object"
-    lines = {"scene": f"{how}: an effector moves {moved} to within {scene.tolerance:g} of its goal"}
+    within = f"within {scene.tolerance:g} of " if scene.tolerance else ""
+    lines = {"scene": f"{how}: an effector moves {moved} to {within}its goal"}
     if scene.objects:
         columns = scene.objects.columns
         where = "; ".join(_listed(own) or "only in achieved_goal" for own in columns) if columns else "a node each"
         lines["  objects"] = f"{where}. Below, one object's columns follow those that belong to none."
-    for role in ("effector", "object", "gripper"):
+    for role in ("effector", "object", "gripper", "joints"):
         parts = [f"{name.partition('.')[2]} {_listed(c)}" for name, c in scene.roles() if name.startswith(role)]
         if role == "effector":
             actions = scene.effector.actions
             parts.append(f"moved by actions {_listed(actions)}" if actions else "no action moves it along one axis")
+            if scene.effector.stride:
+                parts.append(f"{scene.effector.stride:g} a step, after a lag of {scene.effector.lag:g}")
         if role == "object" and scene.object.position is None:
             parts.insert(0, "position in achieved_goal only")
         if role == "gripper" and scene.gripper.action is not None:
-            parts.append(f"lifts the object when action {scene.gripper.action} is {scene.gripper.closes:+}")
+            parts.append(f"closes when action {scene.gripper.action} is {scene.gripper.closes:+}")
         if parts:
             lines[f"  {role}"] = "; ".join(parts)
     others = {
+        "other points": [column for point in scene.points for column in point],
+        "a previous frame": list(scene.previous),
         "kept as they are": scene.unexplained,
         "dropped as noise, copies or the object's tumbling": scene.ignore,
         "converted": sorted(scene.scale | scene.shift),

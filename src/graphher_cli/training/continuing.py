@@ -13,7 +13,8 @@ from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.scenes.scene import Scene
+from graphher_cli.scenes.derived import merged
+from graphher_cli.scenes.scene import Scene, split_found
 
 MAY_DIFFER = (
     *("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint", "pass_mark"),
@@ -77,10 +78,13 @@ def settings_for(folder: RunFolder, stored: Settings, draft: Draft, facts: Space
 
     The run keeps the scene and the mask that its inspection found, so that no step is needed.
     """
-    if draft.chosen(facts).get("scene") == AUTO and not stored.on_policy:
+    asked = draft.chosen(facts).get("scene")
+    if asked == AUTO and not stored.on_policy:
         if not folder.read_info()["scene_auto"]:
             raise _other_settings(folder, ["scene (given there, auto here)"])
         scene = Scene.checked(stored.scene) if stored.scene else None
+    elif isinstance(asked, dict) and stored.scene:
+        scene = Scene.checked(merged(split_found(stored.scene)[1], scene.as_config() if scene else asked))
     return draft.with_goal(stored.env.goal).settings(facts, scene, masked=bool(stored.env.mask_actions))
 
 

@@ -117,8 +117,9 @@ def settle(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Settings, Scene
     planned = draft.settings(plan.facts, declared)
     env = open_env(planned.env, planned.seed)
     if declared is not None:
-        check_declared(declared, written, env)
-    search = search_scene(written, env) if plan.scene.search else SceneSearch(declared, note=plan.scene.note)
+        search = check_declared(declared, written, env)
+    else:
+        search = search_scene(written, env) if plan.scene.search else SceneSearch(note=plan.scene.note)
     masked = False
     if planned.env.mask_actions is None:
         with env_errors_explained(lambda: "at its reset"):

@@ -145,11 +145,13 @@ def _declared(values: Config, config: Config, env: gymnasium.Env) -> Scene:
     return scene
 
 
-def check_declared(scene: Scene, config: Config, env: gymnasium.Env) -> None:
-    """Refuses a declared scene whose claims the env's steps contradict."""
+def check_declared(scene: Scene, config: Config, env: gymnasium.Env) -> SceneSearch:
+    """Completes a declared scene, or refuses it if the env's steps contradict a claim."""
     with _refusing_declaration():
         trials = _trials_of(scene, config, env)
+        scene = scene.model_copy(deep=True)
         require_true(scene, trials, reward_of(env, trials, many=scene.objects is not None))
+    return SceneSearch(scene, len(trials))
 
 
 def _pieces(config: Config, place: str) -> Iterator[tuple[str, str, Config]]:
