@@ -182,4 +182,4 @@ def describe_steps(steps: Steps, candidate: Candidate, workspace: Workspace, key
 
 
 def _decimals(scene: Scene) -> int:
-    return 1 - int(np.floor(np.log10(scene.tolerance)))
+    return 1 - int(np.floor(np.log10(scene.precision)))
