@@ -14,6 +14,8 @@ def with_scene(config: Config, scene: Scene | None) -> Config:
     if known and Scene.checked(known).object.position and known.get("objects") is None:
         env["entity_graph"] = merged(entity_graph(Scene.checked(known)), env.get("entity_graph") or {})
     derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs) if scene else None
+    if derived and env.get("action_repeat") == "auto":
+        env |= derived["env"]
     if buffer.get("priority_cap") == "auto":
         buffer["priority_cap"] = derived and derived["buffer"]["priority_cap"]
     if isinstance(relay := buffer.get("relay"), dict):

@@ -67,7 +67,7 @@ def derived_config(scene: Scene, graph: bool) -> Config:
     if scene.action_scale != 1:
         spared = present([scene.gripper.action])
         config["pipeline"]["action"] = {"scale_action": {"scale": scene.action_scale, "spare": spared}}
-    return config
+    return config | {"env": {"action_repeat": scene.action_repeat}}
 
 
 def _many_objects(scene: Scene, graph: bool) -> Config:

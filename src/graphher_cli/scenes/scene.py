@@ -111,6 +111,7 @@ class Scene(Description):
     scale: dict[Column, float] = {}  # value × scale + shift puts a column into the goal's units
     shift: dict[Column, float] = {}
     ignore: list[Column] = []  # noise and copies of the goals, which the networks do not get
+    tasks: dict[str, dict[str, Any]] = {}  # with `env.tasks`: the keys in which each task's own scene differs
     found_in: NonNegativeInt = 0  # the env steps that it took to find this scene
     found: list[str] = []  # the keys that were not declared, if others were
     in_demonstrations: bool = False  # those were demonstrated steps, and no trials
@@ -174,7 +175,7 @@ class Scene(Description):
             return self.object.reach or self.tolerance or 1.0
         by_stride = rounded(rounded(CLOSE_STRIDES * self.decision_stride, 1) / CLOSE)
         # A tolerance of about that size is known more exactly, and one of 6 mm says nothing of the fingers.
-        return self.tolerance if self.tolerance and 1 / 2 < self.tolerance / by_stride < 2 else by_stride
+        return self.tolerance if self.tolerance and 2 / 3 < self.tolerance / by_stride < 5 / 3 else by_stride
 
     @property
     def precision(self) -> float:

@@ -64,7 +64,8 @@ class OpenEnv:
 
     def __call__(self, settings: EnvSettings, seed: int) -> gymnasium.Env:
         """The env of these settings."""
-        wanted = seed, settings.model_dump(exclude={"per_env_kwargs", "entity_graph"})
+        unused = {"per_env_kwargs", "entity_graph", "action_repeat", "training_episode_steps"}
+        wanted = seed, settings.model_dump(exclude=unused)
         if self._env is None or wanted != self._built_from:
             self.close()
             self._env, self._built_from = build_env(settings, seed), wanted
