@@ -69,8 +69,8 @@ def _flags(scene: Scene, effector: np.ndarray, objects: np.ndarray, goals: np.nd
     moved = reaches(shifts).max() > MOVED
     # A door or a tool can be touched far from the point that is observed.
     flags = {"reached": moved or touched[1:].any(), "moved": moved}
-    flags["at_goal"] = (np.linalg.norm(goals[-1] - objects[-1], axis=1) <= scene.tolerance).all()
+    flags["at_goal"] = (np.linalg.norm(goals[-1] - objects[-1], axis=1) <= scene.precision).all()
     if scene.dimensions == 3:
         flags["lifted"] = shifts[:, :, scene.vertical].max() > RAISED * scene.reach
-        flags["goal_in_air"] = (goals[-1] - start)[:, scene.vertical].max() > max(RAISED * scene.reach, scene.tolerance)
+        flags["goal_in_air"] = (goals[-1] - start)[:, scene.vertical].max() > max(RAISED * scene.reach, scene.precision)
     return {name: int(flag) for name, flag in flags.items()}

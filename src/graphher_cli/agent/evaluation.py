@@ -96,9 +96,8 @@ def play(
 
 
 def _can_batch(agent: Agent, observation: Any) -> bool:
-    """A history is each env's own, and `predict` could not tell a list of tuples from one observation."""
-    has_history = any(piece.has_history for piece in agent.interface.env_pipeline.leaves())
-    return not (has_history or isinstance(observation, tuple))
+    """A state is each env's own, and `predict` could not tell a list of tuples from one observation."""
+    return not (agent.has_state or isinstance(observation, tuple))
 
 
 def require_finite(outcome: Outcome) -> None:

@@ -41,6 +41,8 @@ class SavedRun:
         saved = folder.load_model(model)
         self.step: int = saved["step"]
         self.agent = agent_from_model(saved, trust_code=True)
+        if self.settings.env.action_repeat not in ("auto", repeat := self.agent.interface.action_repeat):
+            raise UsageError(f"The policy was trained with env.action_repeat={repeat}. Leave that key as it is.")
         key, _, registered = saved["success_rule"]
         # The run may have met its success key only after this model was saved.
         key = self.settings.env.success_key or key or folder.read_info().get("success_key")

@@ -105,6 +105,13 @@ def threshold_curves(summaries: Sequence[Summary], colours: Colours, threshold: 
     return _against_steps_and_time(plotted, colours, f"Share that reached {threshold:g}", draw)
 
 
+def _steps_label(summaries: Sequence[Summary]) -> str:
+    runs = [run for summary in summaries for run in summary.group.runs]
+    if not any(run.offline_updates for run in runs):
+        return AXES["steps"]
+    return "Updates" if all(run.steps == run.offline_updates for run in runs) else "Offline updates, then env steps"
+
+
 def _against_steps_and_time(
     summaries: Sequence[Summary], colours: Colours, y_label: str, draw: Callable[[Axes, Summary, str, float], None]
 ) -> Figure | None:
@@ -117,7 +124,7 @@ def _against_steps_and_time(
     for summary in summaries:
         draw(by_steps, summary, "steps", 1)
         draw(by_time, summary, "seconds", unit)
-    drawing.finish_axes(by_steps, AXES["steps"])
+    drawing.finish_axes(by_steps, _steps_label(summaries))
     drawing.finish_axes(by_time, f"{AXES['seconds']} ({unit_name})")
     by_steps.set_ylabel(y_label)
     drawing.add_legend(figure, summaries, colours)
@@ -144,7 +151,7 @@ def outcomes(summaries: Sequence[Summary], colours: Colours) -> Figure | None:
         axes.set_title(outcome.capitalize())
     # This fixes the shared x limits, so it must wait until every panel is drawn.
     for index, axes in enumerate(panels):
-        drawing.finish_axes(axes, AXES["steps"] if index >= 2 else "")
+        drawing.finish_axes(axes, _steps_label(summaries) if index >= 2 else "")
         axes.set_ylabel("" if index % 2 else f"Episodes per {short_number(width)} steps")
     drawing.add_legend(figure, summaries, colours)
     return figure
@@ -169,7 +176,7 @@ def logged_curves(
     for axes in panels[len(names) :]:
         axes.remove()
     for axes in panels[: len(names)]:
-        drawing.finish_axes(axes, AXES["steps"])
+        drawing.finish_axes(axes, _steps_label(summaries))
         axes.tick_params(labelbottom=True)
     drawing.add_legend(figure, summaries, colours)
     return figure

@@ -50,6 +50,7 @@ class Run:
     further: list[str] = field(default_factory=list)  # more columns of `metrics`, such as evaluation variants
     steps: float = math.nan
     scene_steps: float = 0  # those of `steps` that were spent looking for a scene
+    offline_updates: float = 0  # those of `steps` that were updates on a dataset alone
     demo_steps: float = 0  # the demonstrated steps that it was given, which are not among `steps`
     seconds: float = math.nan
     outcomes: dict[str, float] = field(default_factory=dict)
@@ -65,7 +66,8 @@ class Run:
     @property
     def stopped_early(self) -> bool:
         """Whether the run finished before `total_steps`."""
-        return self.finished and self.steps - self.scene_steps < _number(self.settings.get("total_steps"))
+        length = sum(_number(self.settings.get(key, 0)) for key in ("total_steps", "offline.updates"))
+        return self.finished and self.steps - self.scene_steps < length
 
     @property
     def unusual(self) -> bool:
@@ -120,8 +122,9 @@ def _read_run(folder: RunFolder, name: str) -> Run:
     info = folder.read_info()
     config = folder.read_config()
     run = Run(name, info["status"], dict(_flatten(_with_defaults(_comparable(config), Settings.defaults()))))
-    run.scene_steps = _number(info.get("scene_steps", 0))
-    run.steps = _number(info["steps"]) + run.scene_steps
+    run.offline_updates = _number(info.get("offline_updates", 0))
+    run.scene_steps = 0 if run.offline_updates else _number(info.get("scene_steps", 0))
+    run.steps = _number(info["steps"]) + run.scene_steps + run.offline_updates
     run.demo_steps = _number(info.get("demo_steps", 0))
     run.seconds = _number(info.get("train_seconds"))
     run.outcomes = {key: _number((info.get("outcomes") or {}).get(key)) for key in ("episodes", *OUTCOMES)}

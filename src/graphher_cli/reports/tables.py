@@ -23,6 +23,9 @@ def results(summaries: Sequence[Summary], threshold: float) -> Table:
     """One env's headline numbers. A star points to the group's notes."""
     timed = [summary for summary in summaries if summary.arrivals]
     unit, unit_name = time_unit(max((time for one in timed for time in one.arrivals["seconds"].times), default=0))
+    clock = (
+        "Updates" if all(run.steps == run.offline_updates for one in summaries for run in one.group.runs) else "Steps"
+    )
     rows = []
     for summary in summaries:
         row: Row = {"Group": summary.label + " *" * bool(summary.notes), "Runs": str(len(summary.group.runs))}
@@ -36,7 +39,7 @@ def results(summaries: Sequence[Summary], threshold: float) -> Table:
         if summary.arrivals:
             steps, seconds = summary.arrivals["steps"], summary.arrivals["seconds"]
             row["Reached"] = f"{sum(steps.reached)}/{len(steps.reached)}"
-            row[f"Steps to {threshold:g}"] = with_interval(steps.median, short_number, steps.horizon)
+            row[f"{clock} to {threshold:g}"] = with_interval(steps.median, short_number, steps.horizon)
             time = with_interval(seconds.median, lambda time: short_number(time / unit), seconds.horizon)
             row[f"Time to {threshold:g} ({unit_name})"] = time
         rows.append(row)

@@ -107,7 +107,7 @@ def _behaviour(scores: Row) -> Finding | None:
     if at_goal >= success + GAP:
         return Finding(
             "flag_stays_down",
-            f"{at_goal:.0%} of episodes end within the tolerance of the goal, but {success:.0%} succeed.",
+            f"{at_goal:.0%} of episodes end with the object at its goal, but {success:.0%} succeed.",
             "The env asks for more, such as a smaller distance, a lift or a release. See what sets its success flag, "
             "and that the goals and the tolerance describe that.",
         )

@@ -80,7 +80,7 @@ class Evaluator:
         The evaluation env plays the same steps twice. Before the very last one, the training envs are reset.
         """
         settings = self._settings
-        if self._waits or not settings.eval.episodes or (settings.eval.every or np.inf) >= settings.total_steps:
+        if self._waits or not settings.eval.episodes or (settings.eval.every or np.inf) >= settings.last_step:
             return
         with rng_kept():
             *expected, expected_last = self._random_steps()
@@ -122,12 +122,13 @@ class Evaluator:
 
     def before_step(self, envs: EpisodeTracker) -> None:
         """If evaluations wait, and the next step makes one due, has it played at the episode's end."""
-        if self._waits and self._uncounted is None and self._is_due(envs.steps + envs.num_envs):
+        following = envs.steps + envs.num_envs * self._task.interface.action_repeat
+        if self._waits and self._uncounted is None and self._is_due(following):
             envs.call_between_episodes(lambda: self._play_between_episodes(envs.steps))
 
     def _play_between_episodes(self, step: int) -> None:
         """No signal cuts it short, because the step that ended the episode is still under way."""
-        if step < self._settings.total_steps:  # The run's last evaluation follows its last update.
+        if step < self._settings.last_step:  # The run's last evaluation follows its last update.
             self._uncounted = self._play(step, stop=lambda: False)
 
     def _is_due(self, step: int) -> bool:
@@ -154,8 +155,11 @@ class Evaluator:
                 return scores
         # The run's last evaluation never waits, since no training follows it.
         is_last = at_end and self._settings.eval.episodes and step > self.step
-        if is_last or (self._is_due(step) and not self._waits):
+        is_offline = step <= self._settings.offline.updates  # No episode is under way, so nothing has to wait.
+        if is_last or (self._is_due(step) and (is_offline or not self._waits)):
             played = self._play(step, (lambda: False) if scores else stop)  # A stop would lose those scores.
+            if is_offline and self._waits:
+                self._model.env.restart_first_env()
             return None if played is None else self._count(played)
         return scores
 
@@ -215,7 +219,8 @@ class Evaluator:
     def saved_model(self) -> dict[str, Any]:
         """The model as it is now, in the form that a run's folder holds."""
         recipe = policy_recipe(self._settings.policy, self._settings.algo)
-        return saved_model(self._model, recipe, self._task.interface, self._task.rule)
+        saved = saved_model(self._model, recipe, self._task.interface, self._task.rule)
+        return saved | {"step": self._settings.step_of(self._model)}
 
     def get_state(self) -> dict[str, Any]:
         """Its entries of a checkpoint."""

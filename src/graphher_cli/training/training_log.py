@@ -41,7 +41,8 @@ class TrainingLog(EpisodeLog):
             openers["W&B"] = partial(WandbLogger, path, run_id, config, chosen.wandb.model_dump(), say)
         with rng_kept():
             self._loggers = Loggers(openers, self.metrics.read() if openers else (), warn)
-        self._progress = Progress(self._model.num_timesteps, self._settings.total_steps)
+        settings = self._settings
+        self._progress = Progress(settings.step_of(self._model), settings.last_step, settings.offline.updates)
 
     def show_progress(self, step: int) -> None:
         """Updates the progress bar."""
