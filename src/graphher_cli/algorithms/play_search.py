@@ -1,0 +1,96 @@
+"""The search for the guided controller's parameters, by an evolution strategy on an archive of noisy trials."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphher_cli.scenes.controller import GRASP, OPEN, PUSH, SHUT, Parameters
+
+ARCHIVE = 200  # trials
+FIRST_TRIALS = 6  # The plain grasp, the plain push, and then random draws.
+# How far each parameter must change to make another kind of trial.
+SCALES = np.array(
+    Parameters(
+        contact_x=0.5, contact_y=0.5, contact_z=0.5, behind=0.6, hover=1.2, fingers_before=0.8, fingers_after=0.8,
+        lean=0.5, arc=1.5, rise_first=0.5, aim_x=0.6, aim_y=0.6, aim_z=0.6, speed=0.3, blind=1, by_axis=1, release=1,
+    )
+)  # fmt: skip
+# A mutation draws the parameters of some of these groups anew.
+GROUPS = [
+    [Parameters._fields.index(name) for name in group.split()]
+    for group in (
+        *("contact_x", "contact_y", "contact_z", "behind fingers_before fingers_after lean", "hover", "fingers_before"),
+        *("fingers_after", "lean", "arc rise_first", "aim_x aim_y aim_z", "speed", "blind", "by_axis", "release"),
+    )
+]
+
+
+def random_parameters() -> Parameters:
+    """A grasp or a push, equally often. Most touch the object near its observed point, and aim at the goal itself."""
+    rng, grasps = np.random, np.random.random() < 0.5
+    contact = rng.normal(0, rng.choice([0.15, 0.5, 1.0], p=[0.35, 0.4, 0.25]), 3) - [0, 0, rng.uniform(0, 0.9)]
+    aim = rng.normal(0, rng.choice([0, 0.5, 2], p=[0.6, 0.25, 0.15]), 3)
+    before = OPEN if rng.random() < (0.9 if grasps else 0.33) else SHUT
+    return Parameters(
+        *contact,
+        behind=0 if grasps else rng.uniform(0.3, 2.2),
+        hover=rng.uniform(1, 3.5),
+        fingers_before=before,
+        fingers_after=SHUT if grasps else before,
+        lean=rng.uniform(0, 0.3 if grasps else 1.2),
+        arc=rng.uniform(0, 4) * (rng.random() < (0.6 if grasps else 0.1)),
+        rise_first=rng.random() * (rng.random() < (0.8 if grasps else 0.2)),
+        **dict(zip(("aim_x", "aim_y", "aim_z"), aim, strict=True)),
+        speed=rng.uniform(0.6, 1),
+        blind=1 if rng.random() < 0.25 else -1,
+        by_axis=rng.choice([-1, 1]),
+        release=1 if rng.random() < 0.3 else -1,
+    )
+
+
+@dataclass
+class Search:
+    """Holds the last trials of one task, and proposes the next. It draws from NumPy's global generator.
+
+    Starts and goals vary, so one trial says little. A trial is valued by the scores of all trials that are like it.
+    """
+
+    parameters: list[list[float]] = field(default_factory=list)
+    # For each trial: its progress, whether it ever succeeded, whether it did at the end, and its last reward.
+    results: list[list[float]] = field(default_factory=list)
+
+    def tell(self, parameters: Parameters, progress: float, ever: bool, at_end: bool, reward: float) -> None:
+        """Adds a trial. Its `progress` is the share of the way that the object was brought."""
+        self.parameters = [*self.parameters, list(map(float, parameters))][-ARCHIVE:]
+        self.results = [*self.results, [progress, float(ever), float(at_end), reward]][-ARCHIVE:]
+
+    def _ranked(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """The mean of the good trials around each one, best first; their values; and the best one's success rate."""
+        parameters, (progress, ever, at_end, reward) = np.array(self.parameters), np.array(self.results).T
+        scores = progress + ever + (reward - reward.min()) / (np.ptp(reward) or 1)
+        scaled = parameters / SCALES
+        kernel = np.exp(-np.square(scaled[:, None] - scaled).sum(2) / 3)
+        smoothing = kernel / (kernel.sum(1, keepdims=True) + 0.5)  # A lone trial counts for less than several.
+        order = np.argsort(-(values := smoothing @ scores), kind="stable")
+        weights = kernel[order] * (scores**2 + 1e-9)
+        success = smoothing[order[0]] @ (ever + at_end) / 2
+        return weights @ parameters / weights.sum(1, keepdims=True), values[order], float(success)
+
+    def best(self) -> Parameters:
+        """The parameters that have done best so far."""
+        return Parameters(*self._ranked()[0][0].tolist()) if self.parameters else GRASP
+
+    def ask(self) -> Parameters:
+        """The parameters to try next. The more often the best ones succeed, the nearer to them it stays."""
+        if (count := len(self.parameters)) < FIRST_TRIALS:
+            return (GRASP, PUSH)[count] if count < 2 else random_parameters()
+        rng, fresh = np.random, random_parameters()
+        centres, values, success = self._ranked()
+        doubt = max(0.9 - 1.25 * success, 0)
+        if rng.random() < 0.03 + 0.5 * max(1 - values[0] / 1.4, 0):
+            return fresh
+        chosen = centres[min(int(rng.exponential(0.5 + 2.5 * doubt)), count - 1)]
+        for group in GROUPS:
+            if rng.random() < 0.01 + 0.15 * doubt:
+                chosen[group] = np.array(fresh)[group]
+        return Parameters(*(chosen + rng.normal(0, SCALES) * rng.choice([0.06, 0.18]) * (1 + doubt)).tolist())
