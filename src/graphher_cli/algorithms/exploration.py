@@ -9,6 +9,7 @@ import torch
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from graphher_cli.algorithms.play import Play, Player
 from graphher_cli.buffers import HindsightReplayBuffer, Relay
 from graphher_cli.spaces.graphs import Batch, pad_rows, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, HELPER, NODES
@@ -87,11 +88,38 @@ class RelayExplorer(Explorer):
 
 
 class Exploration(OffPolicyAlgorithm):
-    """The part of `TunedOffPolicy` that chooses actions with an `Explorer`."""
+    """The part of `TunedOffPolicy` that chooses actions with an `Explorer`, and with guided play."""
 
     policy: Any
+    env: Any
     _last_obs: Any
     exploration_noise = random_action_share = 0.0
+    play: Play | None = None
+    player: Player | None = None
+
+    def _setup_play(self) -> None:
+        if self.play is not None:
+            self.play.require_fit(self.observation_space, self.action_space)
+            self.player = Player(self.play)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "player"]
+
+    @property
+    def _play_state(self) -> dict[str, Any] | None:
+        return self.player and self.player.get_state()
+
+    @_play_state.setter
+    def _play_state(self, state: dict[str, Any] | None) -> None:
+        if self.player and state:
+            self.player.set_state(state)
+
+    def _store_transition(
+        self, buffer: Any, action: Any, observation: Any, rewards: Any, dones: Any, infos: Any
+    ) -> None:
+        if self.player:
+            self.player.observe(observation, rewards, dones, infos)
+        super()._store_transition(buffer, action, observation, rewards, dones, infos)
 
     @property
     def explorer(self) -> Explorer:
@@ -118,6 +146,8 @@ class Exploration(OffPolicyAlgorithm):
         scaled = scaled.reshape(n_envs, *self.action_space.shape or ())
         if action_noise is not None:
             scaled = scaled + action_noise()
+        for env in self.player.steer(self._last_obs, scaled) if self.player else ():
+            self.env.set_attr("truncates", True, env)
         scaled = scaled.clip(-1, 1).astype(np.float32)
         return policy.unscale_action(scaled), scaled
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from pydantic import NonNegativeFloat
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
@@ -12,6 +13,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from graphher_cli.algorithms.common import SteppedEnv
 from graphher_cli.algorithms.exploration import Exploration
+from graphher_cli.algorithms.play import Play, Player
 from graphher_cli.algorithms.updates import Updates
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
 from graphher_cli.errors import UsageError
@@ -26,9 +28,12 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
     Unlike in SB3, `gradient_steps` is for each env, so the updates per transition do not depend on the number of envs.
 
     :param overlap: update while the envs step, which pays when they run in worker processes.
+    :param play: lets a searched controller explore in some episodes. A scene sets it.
+    :param imitation: the weight of cloning the run's own successful episodes, relative to the size of the critic's
+        values. It needs hindsight's buffer, and demonstrations take its place.
     """
 
-    resumable_attributes = (*Updates.resumable_attributes, "_scheduled_updates")
+    resumable_attributes = (*Updates.resumable_attributes, "_scheduled_updates", "_play_state")
     default_log_interval = 4
     policy: Any
     env: Any
@@ -36,8 +41,15 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
     train_freq: Any
     _rollout_steps: int  # the decisions of the last rollout
 
-    def __init__(self, *args: Any, overlap: bool = False, **kwargs: Any) -> None:
-        self.overlap = overlap
+    def __init__(
+        self,
+        *args: Any,
+        overlap: bool = False,
+        play: Play | None = None,
+        imitation: NonNegativeFloat = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self.overlap, self.play, self.imitation = overlap, play, imitation
         self._scheduled_updates = 0  # those that steps were owed, as opposed to pretraining and calls of `train`
         super().__init__(*args, **kwargs)
 
@@ -70,6 +82,7 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
             self.n_steps = 1  # Otherwise SB3 warns that it ignores n_steps, which our buffer has been given.
         super()._setup_model()
         self.n_steps = n_steps
+        self._setup_play()
         self._setup_minibatches()
         self._setup_updates()
 
@@ -90,8 +103,8 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
 
     def dump_logs(self) -> None:
         """Writes SB3's logs, with the buffer's diagnostics among them."""
-        if isinstance(self.replay_buffer, EpisodeReplayBuffer):
-            for name, value in self.replay_buffer.diagnostics().items():
+        for part in (self.replay_buffer, self.player):
+            for name, value in part.diagnostics().items() if isinstance(part, EpisodeReplayBuffer | Player) else ():
                 self.logger.record(name, value)
         super().dump_logs()
 

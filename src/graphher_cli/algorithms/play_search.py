@@ -12,7 +12,8 @@ FIRST_TRIALS = 6  # The plain grasp, the plain push, and then random draws.
 SCALES = np.array(
     Parameters(
         contact_x=0.5, contact_y=0.5, contact_z=0.5, behind=0.6, hover=1.2, fingers_before=0.8, fingers_after=0.8,
-        lean=0.5, arc=1.5, rise_first=0.5, aim_x=0.6, aim_y=0.6, aim_z=0.6, speed=0.3, blind=1, by_axis=1, release=1,
+        wait=3, lean=0.5, arc=1.5, rise_first=0.5, aim_x=0.6, aim_y=0.6, aim_z=0.6, speed=0.3, blind=1, by_axis=1,
+        release=1,
     )
 )  # fmt: skip
 # A mutation draws the parameters of some of these groups anew.
@@ -20,7 +21,8 @@ GROUPS = [
     [Parameters._fields.index(name) for name in group.split()]
     for group in (
         *("contact_x", "contact_y", "contact_z", "behind fingers_before fingers_after lean", "hover", "fingers_before"),
-        *("fingers_after", "lean", "arc rise_first", "aim_x aim_y aim_z", "speed", "blind", "by_axis", "release"),
+        *("fingers_after", "wait", "lean", "arc rise_first", "aim_x aim_y aim_z", "speed", "blind", "by_axis"),
+        "release",
     )
 ]
 
@@ -37,6 +39,7 @@ def random_parameters() -> Parameters:
         hover=rng.uniform(1, 3.5),
         fingers_before=before,
         fingers_after=SHUT if grasps else before,
+        wait=rng.choice([3, 5, 8], p=[0.6, 0.25, 0.15]),
         lean=rng.uniform(0, 0.3 if grasps else 1.2),
         arc=rng.uniform(0, 4) * (rng.random() < (0.6 if grasps else 0.1)),
         rise_first=rng.random() * (rng.random() < (0.8 if grasps else 0.2)),

@@ -20,7 +20,7 @@ from graphher_cli.buffers.demonstrations import Demonstrations
 from graphher_cli.pipelines import Call
 from graphher_cli.spaces.features import as_dict_space
 from graphher_cli.spaces.graphs import NodeRows, Rows
-from graphher_cli.spaces.keys import ACTION, COUNTS, NEXT, OBSERVATION, REWARD
+from graphher_cli.spaces.keys import ACTION, COUNTS, EXEMPLARY, NEXT, OBSERVATION, REWARD
 
 GATHER_ROWS = 8192  # transitions sampled at once: enough to spread the overhead, and few enough for the CPU's cache
 GATHER_BYTES = 2**27  # fewer are sampled if their observations would take more than this
@@ -51,7 +51,7 @@ class BoundedTargets(OffPolicyAlgorithm):
         buffer = self.replay_buffer
         ends_at_goal = isinstance(buffer, HindsightReplayBuffer) and bool(buffer.contract.ends_on_success)
         if ends_at_goal != self._bounds_end_at_goal:
-            # The first real success has n_demo that episodes end at the goal. The old bounds allow the value of
+            # The first real success has shown that episodes end at the goal. The old bounds allow the value of
             # staying there for ever, which would linger and make the policy avoid the goal.
             self.value_bounds = NO_VALUES_SEEN
             self._bounds_end_at_goal = ends_at_goal
@@ -77,6 +77,7 @@ class DemonstrationLearning(OffPolicyAlgorithm):
     demonstrated_share = 0.0
     cloning: Cloning | None = None
     pretrain_updates = 0
+    imitation = 0.0
     # While cloning: each env's return so far, and those of the last episodes.
     _open_returns: Any = 0.0
     _recent_returns: tuple[float, ...] = ()
@@ -84,20 +85,27 @@ class DemonstrationLearning(OffPolicyAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "demonstrations", "demonstrated_share", "cloning", "pretrain_updates"]
 
+    def _setup_imitation(self) -> None:
+        if self.imitation and isinstance(self.replay_buffer, HindsightReplayBuffer):
+            self.cloning, self.replay_buffer.marks_successes = Cloning(self.imitation), True
+
     def learn_from(
         self, demonstrations: Demonstrations, share: float, cloning: Cloning | None, pretrain_updates: int
     ) -> None:
         """Fills `share` of each batch with demonstrations, and makes `pretrain_updates` on them before any step."""
         self.demonstrations, self.demonstrated_share = demonstrations, share
         self.cloning, self.pretrain_updates = cloning, pretrain_updates
-        if demonstrations.facts is not None:  # Relabelling needs them before the env has n_demo any.
+        self.replay_buffer.marks_successes = False
+        if demonstrations.facts is not None:  # Relabelling needs them before the env has shown any.
             self.replay_buffer.contract.set_state(copy.deepcopy(demonstrations.facts))
 
     def _sample(self, count: int, size: int) -> tuple[Any, Any]:
         """The transitions of `count` minibatches end to end, and each minibatch's `to_clone`."""
         n_demo = math.ceil(self.demonstrated_share * size) if self.num_timesteps else size
         if self.demonstrations is None or not n_demo:
-            return self.replay_buffer.sample(count * size, env=self._vec_normalize_env), [None] * count
+            sample = self.replay_buffer.sample(count * size, env=self._vec_normalize_env)
+            marked = isinstance(sample.observations, dict) and getattr(self.replay_buffer, "marks_successes", False)
+            return sample, sample.observations[EXEMPLARY].split(size) if marked else [None] * count
         to_beat = math.inf if self.cloning is None else self._return_to_beat()
         sample, returns = self.demonstrations.mixed_sample(self.replay_buffer, count, size, n_demo, to_beat < math.inf)
         if self.cloning is None:
@@ -112,7 +120,7 @@ class DemonstrationLearning(OffPolicyAlgorithm):
         self, buffer: Any, action: Any, observation: Any, rewards: Any, dones: Any, infos: Any
     ) -> None:
         super()._store_transition(buffer, action, observation, rewards, dones, infos)
-        if self.cloning is None:
+        if self.cloning is None or self.demonstrations is None:
             return
         self._open_returns = self._open_returns + rewards.astype(float)
         if dones.any():
@@ -133,6 +141,7 @@ class Minibatches(BoundedTargets, DemonstrationLearning, PipelineAlgorithm, OffP
     )  # fmt: skip
 
     def _setup_minibatches(self) -> None:
+        self._setup_imitation()
         self._prepare_learner_pipeline(self._transition_leaves())
 
     def _transition_leaves(self) -> dict[str, spaces.Space]:

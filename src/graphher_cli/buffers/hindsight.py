@@ -31,9 +31,12 @@ from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
     COUNTS,
     DESIRED_GOAL,
+    EXEMPLARY,
     FIXED,
     GOAL_KEYS,
     HELPER,
+    HINDSIGHT,
+    STEP_REWARD,
     TASK_CHANGED,
 )
 
@@ -53,6 +56,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     :param relabel: `sample` draws new goals for every batch; `episode_end` fixes them when the episode ends.
     :param priority_share: the share of each batch that favours episodes whose achieved goal moved far.
     :param priority_cap: the distance beyond which an episode gains no more priority.
+    :param success_priority: an episode that ends in success gains this many times its priority.
     :param ends_on_success: whether reaching the goal ends an episode. Unset, it is inferred from real steps.
     :param keep_extra_reward: accepts a reward term that `compute_reward` lacks, and adds it under every goal.
     :param success_key: the info key that marks success, if it is neither `is_success` nor `success`.
@@ -62,6 +66,8 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     :param objects: relabels the goals of several objects apart, or gives credit for each.
     """
 
+    success_priority = 0.0
+    marks_successes = False  # Whether batches have the key `exemplary`. An algorithm that imitates sets it.
     part_length = None  # Goals come from the whole episode, so it cannot be stored in parts.
     _built = (*EpisodeReplayBuffer._built, "env", "reward_model", "selection", "_tally")
 
@@ -85,6 +91,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         relabel: Literal["sample", "episode_end"] = "sample",
         priority_share: Share = 0.0,
         priority_cap: PositiveFloat | None = None,
+        success_priority: NonNegativeFloat = 0.0,
         ends_on_success: bool | None = None,
         keep_extra_reward: bool = False,
         success_key: str | None = None,
@@ -110,6 +117,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         self.goal_selection_strategy: Any = goal_selection_strategy
         self.horizon, self.relabel, self.goal_parts = horizon, relabel, goal_parts
         self.priority_share, self.priority_cap, self.still_distance = priority_share, priority_cap, still_distance
+        self.success_priority = success_priority
         self.ends_on_success, self.keep_extra_reward, self.success_key = ends_on_success, keep_extra_reward, success_key
         self.relay, self.objects, self.copy_info_dict = relay, objects or Objects(), copy_info_dict
         super().__init__(
@@ -148,7 +156,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         """What `sample` draws with. `dataclasses.replace` makes one with other goals."""
         return HindsightSampler(
             self.store, self.rng, self.n_steps, self.gamma, self.reward_model, self.selection, self.her_ratio,
-            self.priority_share, self.goal_parts, self._fixes_goals, self._tally,
+            self.priority_share, self.goal_parts, self._fixes_goals, self.marks_successes, self._tally,
         )  # fmt: skip
 
     def set_env(self, env: Any) -> None:
@@ -232,6 +240,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         distance = _distance_moved(self._goals(columns, ACHIEVED_GOAL))
         self._tally.update(episodes=1, still=distance <= self.still_distance)
         priority = min(distance, self.priority_cap or np.inf) if distance > self.still_distance else 0.0
+        priority *= 1 + self.success_priority * self.reward_model.has_succeeded(*columns[STEP_REWARD][[0, -1]])
         kept = infos if self.copy_info_dict else None
         if kept is None and facts.info_keys:
             kept = [self.contract.needed(info) for info in infos]
@@ -249,7 +258,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
 
     def _update_rewards(self) -> None:
         """Gives the steps of a curriculum's earlier stages the rewards and endings of the present one."""
-        for steps in () if self.objects.credit_within else self.store.all_steps():
+        for steps in () if self.objects.credit_within or self.contract.facts.own_task else self.store.all_steps():
             rows, columns = self.sampler.outdated(steps.rows)
             for key, values in columns.items():
                 self.store.table.put(rows, key, values)
@@ -270,17 +279,23 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     def _observation_arrays(self, batch: Transitions) -> list[Arrays]:
         assert batch.hindsight is not None
         ends = super()._observation_arrays(batch)
+        relabelled, helping = np.zeros((2, len(batch.returns.steps), 1), np.float32)
+        relabelled[batch.hindsight.positions] = 1
+        for number, (chosen, _) in enumerate(batch.helpers, 1):
+            helping[chosen], relabelled[chosen] = number, 0
+        marks = {HELPER: helping} if batch.helpers else {}
+        if self.contract.facts.own_task:
+            marks[HINDSIGHT] = relabelled
+        if batch.succeeded is not None:
+            marks[EXEMPLARY] = (batch.succeeded[:, None] & (relabelled + helping == 0)).astype(np.float32)
         for arrays in ends:
             self._goals(arrays, DESIRED_GOAL).put(*batch.hindsight)
             if self.contract.facts.goal_copies:
                 copies.rewrite_copies(self.contract.facts.goal_copies, arrays.__getitem__)
-            if batch.helpers:
-                arrays[HELPER] = np.zeros((len(batch.returns.steps), 1), np.float32)
-            for number, (task, (chosen, goals)) in enumerate(
-                zip(self.reward_model.helpers, batch.helpers, strict=True), 1
-            ):
+            for task, (chosen, goals) in zip(self.reward_model.helpers, batch.helpers, strict=True):
                 arrays[ACHIEVED_GOAL][chosen] = task.achieved(arrays).take(chosen, 0)
-                arrays[DESIRED_GOAL][chosen], arrays[HELPER][chosen] = goals.values, number
+                arrays[DESIRED_GOAL][chosen] = goals.values
+            arrays |= marks
         return ends
 
     def diagnostics(self) -> dict[str, float]:

@@ -53,6 +53,7 @@ class Transitions(NamedTuple):
     returns: Returns
     hindsight: NewGoals | None = None
     helpers: tuple[NewGoals, ...] = ()  # One for each helper task. They overrule `hindsight`.
+    succeeded: np.ndarray | None = None  # Whether each one's episode did, if the sampler `marks_successes`.
 
 
 @dataclass
@@ -148,6 +149,7 @@ class HindsightSampler(Sampler):
     priority_share: float = 0.0
     parts: list[list[int]] | None = None  # If given, each new goal replaces just one of these parts of the real goal.
     fixed: bool = False  # Whether goals and returns are recalled from what `fix` gave when each episode ended.
+    marks_successes: bool = False
     tally: Counter[str] = field(default_factory=Counter)  # of the rows that were drawn, relabelled and rewarded
 
     def draw(self, count: int) -> Draw:
@@ -166,6 +168,9 @@ class HindsightSampler(Sampler):
                 goals = self._redraw_apart(draw.where(chosen), goals)
             batch = self._relabel(draw, NewGoals(chosen, goals))
         self._count(batch)
+        if self.marks_successes:
+            first, last = (self.store.read(rows)[STEP_REWARD] for rows in (draw.first, draw.last - 1))
+            batch = batch._replace(succeeded=self.rewards.has_succeeded(first, last))
         if not (tasks := self.rewards.helpers):
             return batch
         picks = np.searchsorted([*accumulate(task.share for task in tasks)], self.rng.random(len(draw.rows)), "right")

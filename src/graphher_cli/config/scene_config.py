@@ -1,8 +1,9 @@
 """Merges what follows from a scene into a config, so that nothing that trains or loads needs to know of scenes."""
 
-from graphher_cli.config.capabilities import BUFFERS, POLICIES
+from graphher_cli.config.capabilities import AUTO, BUFFERS, POLICIES
 from graphher_cli.errors import UsageError
 from graphher_cli.scenes.derived import Config, derived_config, entity_graph, merged, with_withheld_heading
+from graphher_cli.scenes.learning import USUAL_GAMMA, learning_config
 from graphher_cli.scenes.scene import Scene
 
 
@@ -14,16 +15,16 @@ def with_scene(config: Config, scene: Scene | None) -> Config:
     if known and Scene.checked(known).object.position and known.get("objects") is None:
         env["entity_graph"] = merged(entity_graph(Scene.checked(known)), env.get("entity_graph") or {})
     derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs) if scene else None
-    if derived and env.get("action_repeat") == "auto":
-        env |= derived["env"]
-    if buffer.get("priority_cap") == "auto":
+    if derived and env.get("action_repeat") == AUTO:
+        env |= {"action_repeat": 1} if (config.get("demos") or {}).get("source") else derived["env"]
+    if buffer.get("priority_cap") == AUTO:
         buffer["priority_cap"] = derived and derived["buffer"]["priority_cap"]
     if isinstance(relay := buffer.get("relay"), dict):
         if derived and "relay" in derived["buffer"]:
             buffer["relay"] = derived["buffer"]["relay"] | relay
         elif (known or derived) and "effector" not in relay:
             buffer["relay"] = None
-    config = config | {"env": env, "buffer": buffer, "scene": scene and scene.as_config()}
+    config = _with_learning(config | {"env": env, "buffer": buffer, "scene": scene and scene.as_config()}, scene)
     if derived is None:
         inputs = config["pipeline"]["input"]
         inputs = with_withheld_heading(inputs) if isinstance(inputs, dict) else inputs
@@ -35,6 +36,22 @@ def with_scene(config: Config, scene: Scene | None) -> Config:
         buffer["objects"] = derived["buffer"]["objects"] | (buffer.get("objects") or {})
     own = {place: spec or {} for place, spec in config["pipeline"].items()}
     return config | {"pipeline": own | _pipelines(derived["pipeline"], own)}
+
+
+def _with_learning(config: Config, scene: Scene | None) -> Config:
+    """`config` with what follows from the scene's time scale, and with the input that the env's own task needs."""
+    env, algo, pipeline = config["env"], config["algo"], config["pipeline"]
+    repeat = env.get("action_repeat")
+    derived = learning_config(scene, repeat if isinstance(repeat, int) and repeat > 0 else 1) if scene else {}
+    env = env | {key: value for key, value in derived.get("env", {}).items() if env.get(key) is None}
+    if algo.get("gamma") == AUTO:
+        algo = algo | {"gamma": derived.get("algo", {}).get("gamma", USUAL_GAMMA)}
+    if "play" in derived.get("algo", {}):
+        algo = merged({"play": derived["algo"]["play"]}, algo)
+    has_own_task = (env.get("goal") or {}).get("reward") in ("flag", "env")
+    if has_own_task and BUFFERS[config["buffer"]["name"]].hindsight and isinstance(pipeline["input"], dict):
+        pipeline = pipeline | {"input": pipeline["input"] | {"hindsight_flag": pipeline["input"].get("hindsight_flag", {})}}
+    return config | {"env": env, "algo": algo, "pipeline": pipeline}
 
 
 def _pipelines(derived: Config, own: Config) -> Config:

@@ -37,6 +37,7 @@ class Facts:
     worst_extra: float = 0.0  # The lowest mean, over an episode, of the rewards that no goal changes.
     rewards_outdated: bool = False  # A curriculum may have changed compute_reward since the rows were stored.
     noisy_episodes: list[int] = field(default_factory=lambda: [0, 0])  # Noise made the env pay [less, more] in them.
+    own_task: bool = False  # The env paid for something else than compute_reward, so hindsight is a helper task.
     # Endings
     success_key: str | None = None
     ended_at_goal: bool = False  # An episode terminated on a success.

@@ -84,6 +84,8 @@ class GoalContract:
         """Whether reaching the goal ends an episode, by the user's word or else by what has been seen."""
         if self._ends_on_success is not None:
             return self._ends_on_success
+        if self.facts.own_task:  # The env's endings belong to its own task.
+            return False
         return self._uses_compute_terminated or endings.seems_to_end_at_goal(self.facts)
 
     def judge(self, query: Query) -> tuple[np.ndarray, np.ndarray | None, np.ndarray | None]:

@@ -23,6 +23,7 @@ from graphher_cli.spaces.keys import (
     EXTRA_REWARD,
     GOAL_COST,
     GOAL_KEYS,
+    GOAL_REWARD,
     GOES_ON,
     STEP_COST,
     STEP_ENDING,
@@ -135,9 +136,15 @@ class Rewards:
     def label(self, columns: Arrays, infos: list[Info]) -> bool:
         """Checks an episode, and sets its rewards and endings in place. Returns whether its ending is known."""
         steps = episode_steps(columns, infos, isinstance(self.goal_space, NodeRows))
+        paid, has_own_reward = steps.rewards, GOAL_REWARD in infos[-1] and not self.objects.credit_within
         if self.objects.credit_within:
             steps = self._credited(steps, columns)
-        columns[STEP_REWARD], columns[EXTRA_REWARD], ended_at_goal = self.contract.observe(steps)
+        elif has_own_reward:
+            differs, computed = self.contract.unexplained_rewards(steps)
+            self.contract.facts.own_task |= bool(differs.any() or (steps.terminated[-1] and paid[-1] != computed[-1]))
+            steps = steps._replace(rewards=computed)
+        rewards, columns[EXTRA_REWARD], ended_at_goal = self.contract.observe(steps)
+        columns[STEP_REWARD] = paid if has_own_reward else rewards
         if ended_at_goal:
             columns[STEP_ENDING][-1] = ENDS_AT_GOAL
         if self.objects.credit_within:
@@ -157,6 +164,10 @@ class Rewards:
         rewards = self.objects.rewards(steps.achieved, steps.desired) - [info.get(STEP_COST, 0) for info in steps.infos]
         rewards = np.where(columns[STEP_ENDING] != GOES_ON, np.minimum(rewards, steps.rewards), rewards)
         return steps._replace(rewards=rewards, infos=[{} for _ in steps.infos])
+
+    def has_succeeded(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Whether episodes with these first and last rewards have come to the best one, and did not start there."""
+        return (last > first) & (last >= self.contract.facts.reward_range[1] - SLACK)
 
     def real(self, step: Any) -> Outcome:
         """The outcomes under the real goals."""

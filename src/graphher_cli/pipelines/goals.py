@@ -1,11 +1,12 @@
 """Pieces that depend on the goal, and so run after relabelling."""
 
+import torch
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import features, float_leaf, is_grid, width
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, GOAL_KEYS, HELPER, HELPER_GOAL, RELATIVE_GOAL
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, GOAL_KEYS, HELPER, HELPER_GOAL, HINDSIGHT, RELATIVE_GOAL
 
 
 class RelativeGoal(Piece):
@@ -54,3 +55,20 @@ class RelaySlots(Piece):
         helper = batch[HELPER] if HELPER in batch else gap.new_zeros((gap.shape[0], 1))
         helper_gap = gap * helper
         return batch | {RELATIVE_GOAL: gap - helper_gap, HELPER_GOAL: helper_gap, HELPER: helper}
+
+
+class HindsightFlag(Piece):
+    """Adds `hindsight`, which tells the networks a row whose goal is a helper's from a row of the env's own task."""
+
+    places = ("input",)
+    keeps_columns = True
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        """Adds the flag."""
+        self._rows_of = COUNTS if COUNTS in space.spaces else next(iter(space))
+        return self.add_leaves(space, {HINDSIGHT: spaces.Box(0, 1, (1,))})
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        """Adds zeros to a batch without the flag, as in acting."""
+        rows = batch[self._rows_of]
+        return batch if HINDSIGHT in batch else batch | {HINDSIGHT: rows.new_zeros((rows.shape[0], 1)).float()}

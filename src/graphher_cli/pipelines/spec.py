@@ -29,6 +29,7 @@ BUILT_IN = {
     "one_hot": "observations.OneHot",
     "relative_goal": "goals.RelativeGoal",
     "relay_slots": "goals.RelaySlots",
+    "hindsight_flag": "goals.HindsightFlag",
     "frame": "geometry.Frame",
     "periodic": "geometry.Periodic",
     "withheld": "geometry.Withheld",

@@ -12,7 +12,7 @@ from numpy.linalg import norm
 APPROACH, GRIP, CARRY, RELEASE = range(4)
 THERE = 0.25  # strides: nearer than this to a point, the effector or the object is at it
 AT_REST = 0.1  # strides a decision
-PATIENCE = (22, 3, 28, 4)  # the most decisions in each phase
+PATIENCE = 25  # the most decisions for the approach, and for the carrying
 OPEN, SHUT = -1.0, 1.0
 
 
@@ -26,6 +26,7 @@ class Parameters(NamedTuple):
     hover: float = 2.5  # the height from which the effector comes down on it
     fingers_before: float = OPEN
     fingers_after: float = SHUT
+    wait: float = 3.0  # the decisions that the fingers take to move
     lean: float = 0.15  # how firmly the effector keeps in line with the object while that moves
     arc: float = 1.5  # the height of the object's way, above both its start and its goal
     rise_first: float = 0.7  # how much moving sideways waits for that height
@@ -88,12 +89,12 @@ class Controller:
             return self._carry(now, motion, contact, aim), p.fingers_after
         if self.phase == CARRY:
             self._enter(RELEASE)
-        self.done = self._is_overdue
-        return UP * axes * (self.decisions > 1), OPEN
+        self.done = self.decisions > p.wait + 1
+        return UP * axes * self._is_overdue, OPEN
 
     @property
     def _is_overdue(self) -> bool:
-        return self.decisions >= PATIENCE[self.phase]
+        return self.decisions >= (PATIENCE if self.phase in (APPROACH, CARRY) else round(self.parameters.wait))
 
     def _enter(self, phase: int) -> None:
         self.phase, self.decisions, self.resting = phase, 0, 0
