@@ -50,7 +50,9 @@ def _with_learning(config: Config, scene: Scene | None) -> Config:
         algo = merged({"play": derived["algo"]["play"]}, algo)
     has_own_task = (env.get("goal") or {}).get("reward") in ("flag", "env")
     if has_own_task and BUFFERS[config["buffer"]["name"]].hindsight and isinstance(pipeline["input"], dict):
-        pipeline = pipeline | {"input": pipeline["input"] | {"hindsight_flag": pipeline["input"].get("hindsight_flag", {})}}
+        pipeline = pipeline | {
+            "input": pipeline["input"] | {"hindsight_flag": pipeline["input"].get("hindsight_flag", {})}
+        }
     return config | {"env": env, "algo": algo, "pipeline": pipeline}
 
 

@@ -6,7 +6,16 @@ from gymnasium import spaces
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import features, float_leaf, is_grid, width
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, GOAL_KEYS, HELPER, HELPER_GOAL, HINDSIGHT, RELATIVE_GOAL
+from graphher_cli.spaces.keys import (
+    ACHIEVED_GOAL,
+    COUNTS,
+    DESIRED_GOAL,
+    GOAL_KEYS,
+    HELPER,
+    HELPER_GOAL,
+    HINDSIGHT,
+    RELATIVE_GOAL,
+)
 
 
 class RelativeGoal(Piece):
