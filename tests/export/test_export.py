@@ -217,10 +217,7 @@ class Counting(Piece):
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        (
-            "pipeline.env.frame_stack={} pipeline.env.time_feature={}",
-            "'frame_stack' and 'time_feature' in pipeline.env",
-        ),
+        ("env.kwargs.kind=graph_box pipeline.env.time_feature={}", "'time_feature' in pipeline.env"),
         ("pipeline.input.sums._target_=odd_pieces.ThroughNumpy", "'sums' in pipeline.input"),
         (  # it converts, and only the comparison finds it out
             "pipeline.env.fine._target_=odd_pieces.Double pipeline.input.drift._target_=odd_pieces.Counting",

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphher_cli.agent.controller import Controller
 from graphher_cli.config.constructors import policy_constructor
+from graphher_cli.config.settings import EnvSettings
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import add_mask
 from graphher_cli.envs.outcomes import SuccessRule
@@ -28,17 +30,27 @@ HELD = "held"  # the entry of `predict`'s state under an action repeat
 class Agent:
     """A policy with its pipelines. It takes graphs of any size, since nothing is padded here."""
 
+    env_settings: EnvSettings | None = None  # What the run put around its env. Only `controller` and export need it.
+
     def __init__(self, policy: PipelinePolicy, interface: EnvInterface) -> None:
         self.policy, self.interface = policy, interface
         self._graphs = contains_graph(interface.codec.source)
         self._first_leaf = next(((p, leaf) for p, leaf in walk(interface.codec.source) if leaf.shape is not None), None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return stamped({"policy": self.policy, "interface": self.interface})
+        env = self.env_settings and self.env_settings.model_dump()
+        return stamped({"policy": self.policy, "interface": self.interface, "env": env})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgrade("agent", state)
         Agent.__init__(self, state["policy"], state["interface"])
+        self.env_settings = EnvSettings.checked(state["env"]) if state.get("env") else None
+
+    def controller(self) -> Controller:
+        """The policy as a function of the bare env's observation and info, for a control loop."""
+        if self.env_settings is None:
+            raise UsageError("A controller needs the env section of the run's config.yaml. Restore it, and load again.")
+        return Controller(self.predict, self.env_settings)
 
     def predict(
         self,
@@ -58,7 +70,7 @@ class Agent:
         many = self._unstacked(observation)
         observations = [observation] if many is None else many
         starts = np.full(len(observations), False if episode_start is None else episode_start, bool)
-        decide = self._decide_or_hold if self.interface.action_repeat > 1 else self._decide
+        decide = self._decide_or_hold if self.interface.action_repeat > 1 else self.decide
         actions, state = decide(observations, starts, state, deterministic)
         if many is None:
             return actions[0], state
@@ -77,13 +89,14 @@ class Agent:
         for index, observation in enumerate(observations):
             action, age, history = state[HELD][index] if state and not starts[index] else (None, 0, None)
             if age % self.interface.action_repeat == 0:
-                (action,), history = self._decide([observation], starts[[index]], history, deterministic)
+                (action,), history = self.decide([observation], starts[[index]], history, deterministic)
             held.append((action, age + 1, history))
         return [copy.copy(action) for action, *_ in held], {HELD: held}
 
-    def _decide(
+    def decide(
         self, observations: list[Any], starts: np.ndarray, state: Any, deterministic: bool
     ) -> tuple[list[Any], Any]:
+        """A new action for each observation, whatever the action repeat, and the history after it."""
         call = Call(not deterministic, episode_start=torch.from_numpy(starts), history=dict(state or {}))
         device = self.policy.device
         batch = Batch({key: to_tensor(v, device) for key, v in self.interface.observe(observations, call).items()})
@@ -144,7 +157,7 @@ def saved_model(model: Any, recipe: dict[str, Any], interface: EnvInterface, rul
     }
 
 
-def agent_from_model(saved: dict[str, Any], trust_code: bool) -> Agent:
+def agent_from_model(saved: dict[str, Any], trust_code: bool, env_settings: EnvSettings | None = None) -> Agent:
     """Rebuilds the agent that `saved_model` stored. Code that it names is imported only with `trust_code`."""
     policy_class, arguments = policy_constructor(saved, trust_code=trust_code)
     interface = EnvInterface.from_json(saved["interface"], trust_code)
@@ -153,12 +166,17 @@ def agent_from_model(saved: dict[str, Any], trust_code: bool) -> Agent:
         policy = policy_class(interface.observation_space, interface.action_space, lambda _: 0.0, **arguments)
     policy.load_state_dict(saved["weights"])
     policy.set_training_mode(False)
-    return Agent(policy, interface)
+    agent = Agent(policy, interface)
+    agent.env_settings = env_settings
+    return agent
 
 
 def load(run: str | os.PathLike[str], model: str = "best", trust_code: bool = False) -> Agent:
     """The "best" or "latest" policy of a run. See `graphher_cli.load`."""
-    return agent_from_model(RunFolder(run).load_model(model), trust_code)
+    agent = agent_from_model(RunFolder(run).load_model(model), trust_code)
+    with contextlib.suppress(UsageError):  # `predict` works without the config.
+        agent.env_settings = EnvSettings.checked(RunFolder(run).read_config().get("env", {}), "env.")
+    return agent
 
 
 @contextlib.contextmanager

@@ -71,10 +71,11 @@ COMMANDS = {
         ("runs/push out=push_demos", "runs/springs out=springs_demos episodes=20 noise=0.1"),
     ),
     "export": Help(
-        "RUN [out=FILE] [model=best|latest]",
+        "RUN [out=FILE] [model=best|latest] [bare=true|false]",
         "Write a run's policy, with its pipelines, as ONNX.",
         "The file (by default RUN/policy.onnx) takes the env's own observation and gives its deterministic\n"
-        "action. It is compared with predict under onnxruntime first. Needs: pip install '.[export]'",
+        "action. With bare=false it takes the goals of env.goal as inputs instead. It is compared with predict\n"
+        "under onnxruntime first. Needs: pip install '.[export]'",
         ("runs/push", "runs/springs out=springs.onnx model=latest"),
     ),
     "completion": Help(

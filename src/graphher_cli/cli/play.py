@@ -123,6 +123,7 @@ class ExportOptions(Section):
 
     out: str | None = None
     model: Literal["best", "latest"] = "best"
+    bare: bool | None = None  # whether the file holds `env.goal`; None leaves that to the run
 
 
 def export(arguments: list[str]) -> None:
@@ -130,7 +131,8 @@ def export(arguments: list[str]) -> None:
     path, values, _ = parse_run_arguments("export", arguments)
     options = ExportOptions.checked(values)
     folder = RunFolder(path)
-    folder.read_info()  # A wrong path is refused here, before the slow imports.
+    info = folder.read_info()  # A wrong path is refused here, before the slow imports.
+    bare = info.get("exports_bare", True) if options.bare is None else options.bare
     try:
         from graphher_cli.export.export import write_onnx
     except ModuleNotFoundError as error:
@@ -141,4 +143,4 @@ def export(arguments: list[str]) -> None:
 
     out = folder.path / "policy.onnx" if options.out is None else Path(options.out).expanduser()
     saved = SavedRun(path, options.model)
-    print_result(f"{write_onnx(saved, out)}\nPolicy of step {saved.step:,}: {out}")
+    print_result(f"{write_onnx(saved, out, bare)}\nPolicy of step {saved.step:,}: {out}")

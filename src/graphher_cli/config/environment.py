@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from graphher_cli.config.instantiating import instance_of
-from graphher_cli.config.settings import EnvSettings
+from graphher_cli.config.settings import EnvSettings, GoalSettings
 from graphher_cli.envs.factory import make_env
-from graphher_cli.envs.goal_wrapper import GoalWrapper, Place
+from graphher_cli.envs.goal_wrapper import GoalMapping, GoalWrapper, Place
 from graphher_cli.envs.masks import with_observed_mask
 from graphher_cli.errors import UsageError, suggest
 
@@ -33,11 +33,16 @@ def _wrapped(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
     for index, spec in enumerate(settings.wrappers):
         env = instance_of(gymnasium.Env, spec, f"env.wrappers[{index}]", env)
     if goal := settings.goal:
-        achieved, desired = (Place(**place.model_dump(exclude_none=True)) for place in (goal.achieved, goal.desired))
-        env = GoalWrapper(env, achieved, desired, goal.tolerance, goal.reward, settings.success_key)
+        places = goal_mapping(goal)
+        env = GoalWrapper(env, places.achieved, places.desired, goal.tolerance, goal.reward, settings.success_key)
     if settings.drop_keys:
         env = _without_keys(env, settings.drop_keys)
     return with_observed_mask(env) if settings.mask_actions else env
+
+
+def goal_mapping(goal: GoalSettings) -> GoalMapping:
+    """What reads the goals that `env.goal` describes."""
+    return GoalMapping(*(Place(**place.model_dump(exclude_none=True)) for place in (goal.achieved, goal.desired)))
 
 
 def _without_keys(env: gymnasium.Env, dropped: list[str]) -> gymnasium.Env:

@@ -232,7 +232,8 @@ def _info_value(key: str, place: Place, info: Mapping[str, Any]) -> np.ndarray:
     name = str(place.info)
     if name not in info:
         raise UsageError(
-            f"{_config_key(key)} reads info['{name}'], which the reset does not give. {suggest(name, info)}"
+            f"{_config_key(key)} reads info['{name}'], which the reset does not give. "
+            + (suggest(name, info) if info else "A controller needs that info as its second argument.")
         )
     try:
         values = np.array(info[name], np.float64).ravel()

@@ -87,6 +87,11 @@ def with_observed_mask(env: gymnasium.Env) -> gymnasium.Env:
     return ObservedMask(env) if _observed(env) is None else env
 
 
+def flat_mask(mask: Any) -> np.ndarray:
+    """A mask as one row of 0 and 1. Gymnasium gives each part of an action its own array."""
+    return (np.ravel(np.hstack(mask) if isinstance(mask, tuple | list) and len(mask) else mask) != 0).astype(np.int8)
+
+
 def add_mask(observation: Any, mask: Any) -> dict[str, Any]:
     """An observation with its mask. One that is no dict goes under `observation`."""
     return {**(observation if isinstance(observation, dict) else {OBSERVATION: observation}), MASK: mask}
@@ -123,8 +128,6 @@ class ObservedMask(gymnasium.Wrapper):
             )
         if mask is None:  # No action follows an episode's last step.
             mask = np.ones(self._size)
-        elif isinstance(mask, tuple | list) and len(mask):  # Gymnasium gives each part of an action its own array.
-            mask = np.hstack(mask)
         if isinstance(space := self.env.observation_space, RecordSpace):
             observation = space.to_dict(observation)
-        return add_mask(observation, (np.ravel(mask) != 0).astype(np.int8))
+        return add_mask(observation, flat_mask(mask))

@@ -13,10 +13,12 @@ from gymnasium import spaces
 
 from graphher_cli.agent.agent import Agent, torch_threads
 from graphher_cli.agent.saved_run import SavedRun
+from graphher_cli.config.settings import EnvSettings
 from graphher_cli.envs.seeding import EVALUATION, episode_seed
 from graphher_cli.errors import UsageError
+from graphher_cli.export.bare import BarePolicy
 from graphher_cli.export.convert import convert, session
-from graphher_cli.export.policy import OnnxPolicy
+from graphher_cli.export.policy import BATCH, EPISODE_START, HISTORY, NEXT_HISTORY, OnnxPolicy
 from graphher_cli.pipelines import Call, Piece
 from graphher_cli.pipelines.objects import ObjectsPiece
 from graphher_cli.pipelines.piece import Tensors
@@ -28,6 +30,7 @@ from graphher_cli.spaces.graphs import Batch, NodeRows, has_action_mask
 from graphher_cli.spaces.keys import ACTION, MASK, NODES
 from graphher_cli.training.console import warn
 
+NOTES = "instructions"  # the entry of the file's metadata that says what a caller must still do
 TOLERANCE = 1e-4  # Rounding differs by about 1e-6. For actions above 1, this is relative to the largest.
 TIE_SHARE = 0.01  # This share of discrete choices may differ, because rounding can tip a tie between two scores.
 TRACED_GRAPH = (7, 13)  # Its nodes and edges. The tracer would take sizes of 0 and 1 for constants.
@@ -58,7 +61,8 @@ class Export(NamedTuple):
                 lines.append(f"{role:<8}{value.name:<24} {dtype!s:<9}({shape})")
         graphs = "" if self.largest_graph is None else f", with graphs of up to {self.largest_graph} nodes"
         found = f"the largest difference is {self.difference:.1e}"
-        if dtype != np.float32:
+        lines += [line for one in self.model.metadata_props if one.key == NOTES for line in one.value.splitlines()]
+        if self.model.graph.output[0].type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
             found = f"{1 - self.difference:.1%} of the choices are the same"
         return "\n".join([*lines, f"Compared with predict on {self.observations} observations{graphs}: {found}."])
 
@@ -69,9 +73,10 @@ def played(saved: SavedRun) -> list[Any]:
     with contextlib.closing(saved.build_env()) as env:
         for episode in range(EPISODES):
             observation, _ = env.reset(seed=episode_seed(saved.settings.evaluation_seed, EVALUATION, 0, episode))
+            state = None
             for _ in range(STEPS):
                 seen.append(copy.deepcopy(observation))
-                action, _ = saved.agent.predict(observation, deterministic=True)
+                action, state = saved.agent.predict(observation, state, deterministic=True)
                 observation, _, terminated, truncated, _ = env.step(action)
                 if terminated or truncated:
                     break
@@ -109,14 +114,6 @@ def made_up(codec: ObservationCodec, nodes: int, edges: int, random: np.random.G
     return draw(codec.source)
 
 
-def _refuse_history(module: OnnxPolicy) -> None:
-    if names := [f"'{piece.name}'" for piece in module.env_pipeline.leaves() if piece.has_history]:
-        raise UsageError(
-            f"Cannot export {' and '.join(names)} in pipeline.env: a piece with history remembers earlier steps, "
-            "and an ONNX file has no memory. Train without it, or act through graphher_cli.load."
-        )
-
-
 def _difference(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
     """The largest difference, or for discrete actions the share that differ. Raises `Mismatch` if it is too much."""
     for ours, theirs in zip(found, expected, strict=True):
@@ -135,15 +132,22 @@ def _difference(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
 
 def _compare(model: onnx.ModelProto, module: OnnxPolicy, agent: Agent, observations: list[Any]) -> float:
     """Runs the ONNX model and `predict` on the observations, and gives their `_difference`."""
-    runtime = session(model)
+    runtime, found, expected = session(model), [], []
     feeds = [module.feed(observation) for observation in observations]
-    expected = [np.asarray(agent.predict(observation, deterministic=True)[0]) for observation in observations]
-    found = [runtime.run(None, feed)[0] for feed in feeds]
+    for index, (observation, feed) in enumerate(zip(observations, feeds, strict=True)):
+        if index % STEPS == 0:
+            state, history = None, module.first_history(feed)
+        (wanted,), state = agent.decide([observation], np.array([state is None]), state, deterministic=True)
+        action, *following = runtime.run(None, feed | history)
+        if history:
+            history = dict(zip(history, [np.zeros(1, np.int64), *following], strict=True))
+        found.append(action)
+        expected.append(np.asarray(wanted))
     if not module.batched:
         return _difference(found, expected)
-    if module.free_batch:  # All the observations are also run as one batch.
-        found += runtime.run(None, _stacked(feeds))
-        expected *= 2
+    if module.free_batch:  # All the observations are also run as one batch, in which each starts an episode.
+        found += runtime.run([ACTION], _stacked(feeds) | module.first_history(_stacked(feeds)))
+        expected += [np.asarray(agent.predict(one, deterministic=True)[0]) for one in observations]
     return _difference([row for rows in found for row in rows], expected)
 
 
@@ -172,7 +176,7 @@ def _piece_inputs(module: OnnxPolicy, example: Tensors) -> Iterator[tuple[str, _
             observed = batch
         elif place == "action":
             batch = {ACTION: module.policy.act(Batch(observed))}
-        call = Call()
+        call = Call(episode_start=example[EPISODE_START] != 0, history={}) if module.has_history else Call()
         for piece in pipeline.leaves():
             yield place, _Alone(piece, dict(call.shared)), batch
             batch = piece.forward(batch, call)
@@ -190,7 +194,7 @@ def _cause(error: BaseException) -> str:
 def _refusal(module: OnnxPolicy, example: Tensors, error: Exception) -> UsageError:
     """Finds the part at fault by exporting the user's own pieces one by one. The built-in ones all export."""
     for place, alone, batch in _piece_inputs(module, example):
-        if is_built_in(alone.piece):
+        if is_built_in(alone.piece) or alone.piece.has_history:
             continue
         try:
             given = {key: value.clone() for key, value in batch.items()}
@@ -212,10 +216,18 @@ def _refusal(module: OnnxPolicy, example: Tensors, error: Exception) -> UsageErr
     return UsageError(f"Cannot export this policy ({_cause(error)}). Act through graphher_cli.load.")
 
 
-def export_agent(agent: Agent, observations: list[Any]) -> Export:
-    """Converts the agent, and compares the result with it on `observations` and on made-up ones."""
-    module = OnnxPolicy(agent).eval()
-    _refuse_history(module)
+def export_agent(agent: Agent, observations: list[Any], env: EnvSettings | None = None, bare: bool = True) -> Export:
+    """Converts the agent, and compares the result with it on `observations` and on made-up ones.
+
+    `env` is what the run put around its env. With `bare`, the file holds its goal's mapping.
+    """
+    module = (BarePolicy(agent, env.goal, env) if env and env.goal and bare else OnnxPolicy(agent)).eval()
+    if module.has_history and not module.batched:
+        names = " and ".join(f"'{piece.name}'" for piece in module.env_pipeline.leaves() if piece.has_history)
+        raise UsageError(
+            f"Cannot export {names} in pipeline.env, since its history would change size with the graph. "
+            "Train without it, or act through graphher_cli.load."
+        )
     codec = agent.interface.codec
     random = np.random.default_rng(0)
     sizes = list(SMALL_GRAPHS)
@@ -226,28 +238,33 @@ def export_agent(agent: Agent, observations: list[Any]) -> Export:
         seen = [len(codec.encode(observation)[NODES]) for observation in observations]
         largest = max([LARGE_GRAPH, *(2 * nodes for nodes in seen)])
         sizes.append((largest, 4 * largest))
-    observations = [*observations, *(made_up(codec, *size, random) for size in sizes)]
+    observations = [*observations, *(module.consistent(made_up(codec, *size, random)) for size in sizes)]
 
     feeds = [module.feed(made_up(codec, *TRACED_GRAPH, random)) for _ in range(3)]
     arrays = _stacked(feeds) if module.free_batch else feeds[0]
+    arrays |= module.first_history(arrays)
     example = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    free = {entry.name: entry.axis for entry in module.inputs if entry.axis}
+    free = {entry.name: entry.axis for entry in module.inputs if entry.axis and entry.name in arrays}
+    free = dict.fromkeys(arrays, BATCH) if module.free_batch else {} if module.batched else free
+    outputs = [ACTION, *(name.replace(HISTORY, NEXT_HISTORY, 1) for name in arrays if module.is_history(name))]
+    wrappers = [f"Apply the wrapper {spec['_target_']}." for spec in env.wrappers] if env else []
+    notes = {"action_repeat": str(agent.interface.action_repeat), NOTES: "\n".join(wrappers + module.instructions())}
     try:
-        model = convert(module, example, {} if module.batched and not module.free_batch else free, [ACTION])
+        model = convert(module, example, free, outputs)
+        onnx.helper.set_model_props(model, notes)
         return Export(model, len(observations), largest, _compare(model, module, agent, observations))
     except Exception as error:
         raise _refusal(module, example, error) from error
 
 
-def write_onnx(saved: SavedRun, out: Path) -> Export:
+def write_onnx(saved: SavedRun, out: Path, bare: bool = True) -> Export:
     """Exports a stored run's policy to `out`. One that fails the check raises `UsageError`, and leaves no file."""
     with output_file(out, ".onnx") as partial, torch_threads(saved.settings.threads):
-        _refuse_history(OnnxPolicy(saved.agent))
         try:
             observations = played(saved)
         except Exception as error:  # The file does not depend on the env, so that need not be installed.
             warn(f"The env did not run, so the file is checked on made-up observations only. {error}")
             observations = []
-        export = export_agent(saved.agent, observations)
+        export = export_agent(saved.agent, observations, saved.settings.env, bare)
         partial.write_bytes(export.model.SerializeToString())
     return export

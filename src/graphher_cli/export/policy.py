@@ -1,6 +1,6 @@
 """An agent as one torch module, from the arrays of the env's own observation to the env's own action."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from graphher_cli.spaces.keys import ACTION, COUNTS, EDGES, GOAL_KEYS, LINKS, MA
 from graphher_cli.spaces.values import members
 
 BATCH, N_NODES, N_EDGES, MASK_SIZE = "batch", "nodes", "edges", "mask"
+EPISODE_START, HISTORY, NEXT_HISTORY = "episode_start", "history.", "next_history."
 LINK = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
 
 
@@ -70,6 +71,31 @@ class OnnxPolicy(torch.nn.Module):
             entry._replace(keeps_float64=entry.key in wide, holds_pixels=images and is_image(entry.space))
             for entry in self._inputs()
         ]
+        self.has_history = any(piece.has_history for piece in self.env_pipeline.leaves())
+
+    def instructions(self) -> list[str]:
+        """What a caller must do that the file cannot."""
+        repeat = self.interface.action_repeat
+        holds = f"Run the file at an episode's first step and then once in {repeat} steps, and hold its action between."
+        remembers = (
+            f"Give each input {HISTORY}NAME the output {NEXT_HISTORY}NAME of the run before. At an episode's first "
+            f"step, set {EPISODE_START} to 1 and the history to zeros, and otherwise {EPISODE_START} to 0."
+        )
+        return [holds] * (repeat > 1) + [remembers] * self.has_history
+
+    def consistent(self, observation: Any) -> Any:
+        """A made-up observation as the file can take it."""
+        return observation
+
+    @torch.no_grad()
+    def first_history(self, feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The further inputs that go with `feed` at an episode's start, if the env pipeline has a history."""
+        if not self.has_history:
+            return {}
+        starts = np.ones(len(next(iter(feed.values()))), np.int64)
+        call = Call(episode_start=torch.from_numpy(starts) != 0, history={})
+        self.env_pipeline.forward(self.encode({name: torch.from_numpy(array) for name, array in feed.items()}), call)
+        return {EPISODE_START: starts} | {HISTORY + slot: np.zeros_like(v.numpy()) for slot, v in call.history.items()}
 
     def _inputs(self) -> Iterator[Input]:
         codec = self.interface.codec
@@ -113,7 +139,7 @@ class OnnxPolicy(torch.nn.Module):
             arrays[entry.name] = array.reshape([*rows, *(entry.space.shape or ())])
         return arrays
 
-    def encode(self, values: Mapping[str, torch.Tensor]) -> Tensors:
+    def encode(self, values: Tensors) -> Tensors:
         """The file's inputs as the packed batch that the env pipeline takes."""
         parts: dict[str, list[torch.Tensor]] = {}
         for name, key, _, space, axis, *_ in self.inputs:
@@ -151,7 +177,14 @@ class OnnxPolicy(torch.nn.Module):
             action = action.long() + torch.tensor(np.asarray(getattr(space, "start", 0)).tolist())
         return action if self.batched or self.interface.action == "per_node" else action[0]
 
-    def forward(self, values: Tensors) -> torch.Tensor:
-        """The deterministic action for the file's inputs."""
-        batch = Batch(self.env_pipeline.forward(self.encode(values), Call()))
-        return self.decode(self.action_pipeline.forward({ACTION: self.policy.act(batch)}, Call())[ACTION])
+    def forward(self, values: Tensors) -> list[torch.Tensor]:
+        """The deterministic action for the file's inputs, and then the next history."""
+        history = {name.removeprefix(HISTORY): v for name, v in values.items() if self.is_history(name)}
+        call = Call(episode_start=values[EPISODE_START] != 0, history=dict(history)) if self.has_history else Call()
+        batch = Batch(self.env_pipeline.forward(self.encode(values), call))
+        action = self.decode(self.action_pipeline.forward({ACTION: self.policy.act(batch)}, Call())[ACTION])
+        return [action, *(call.history[slot] for slot in history)]
+
+    def is_history(self, name: str) -> bool:
+        """Whether an input is a part of the history, and not of the observation."""
+        return name.startswith(HISTORY) and all(name != entry.name for entry in self.inputs)

@@ -89,6 +89,6 @@ class TimeFeature(Piece):
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Adds the share of the episode that is left, and counts the step."""
         assert self.max_steps is not None
-        steps = recall(call, self.scope + self.name, torch.zeros(len(batch[self._row_key]), 1))
+        steps = recall(call, self.scope + self.name, torch.zeros(batch[self._row_key].shape[0], 1))
         call.history[self.scope + self.name] = steps + 1
         return batch | {TIME_LEFT: (1 - steps / self.max_steps).clamp(min=0)}

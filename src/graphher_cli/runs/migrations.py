@@ -192,6 +192,12 @@ def _complete_info(info: Stored) -> None:
     info["scene_auto"] = "scene=auto" in words or not any(word.startswith(chose_scene) for word in words)
 
 
+@upgrades("info", to=2)
+def _keep_exported_inputs(info: Stored) -> None:
+    """Under `env.goal`, an exported file took the goals as inputs, and programs feed it so."""
+    info["exports_bare"] = False
+
+
 @upgrades("config", to=2)
 def _drop_idle_cores(config: Stored) -> None:
     config.get("eval", {}).pop("idle_cores", None)
