@@ -10,8 +10,10 @@ import numpy as np
 import torch
 
 from graphher_cli.agent.controller import Controller
+from graphher_cli.agent.one_task import task_interface
 from graphher_cli.config.constructors import policy_constructor
 from graphher_cli.config.settings import EnvSettings
+from graphher_cli.config.tasks import require_task
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import add_mask
 from graphher_cli.envs.outcomes import SuccessRule
@@ -46,11 +48,15 @@ class Agent:
         Agent.__init__(self, state["policy"], state["interface"])
         self.env_settings = EnvSettings.checked(state["env"]) if state.get("env") else None
 
-    def controller(self) -> Controller:
-        """The policy as a function of the bare env's observation and info, for a control loop."""
+    def controller(self, task: str | None = None) -> Controller:
+        """The policy as a function of the bare env's observation and info. With `env.tasks`, name the `task`."""
         if self.env_settings is None:
             raise UsageError("A controller needs the env section of the run's config.yaml. Restore it, and load again.")
-        return Controller(self.predict, self.env_settings)
+        require_task(self.env_settings.task_names, task)
+        if task is None:
+            return Controller(self.predict, self.env_settings)
+        alone = Agent(self.policy, task_interface(self.interface, task))
+        return Controller(alone.predict, self.env_settings.of_task(task))
 
     def predict(
         self,

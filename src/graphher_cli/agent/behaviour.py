@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from graphher_cli.agent.agent import Agent
+from graphher_cli.config.tasks import task_scene
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.objects import ObjectsPiece
 from graphher_cli.scenes.scene import Scene
@@ -22,7 +23,7 @@ class Behaviour:
     """Judges episodes by their observations. Without a scene it tells only whether the achieved goal moved."""
 
     def __init__(self, agent: Agent, scene: dict[str, Any] | None) -> None:
-        self._interface, self._scene = agent.interface, Scene.checked(scene) if scene else None
+        self._interface, self._scene = agent.interface, scene or None
         pieces = (*agent.interface.env_pipeline.leaves(), *agent.policy.pipeline.leaves())
         self._objects = next((piece for piece in pieces if isinstance(piece, ObjectsPiece)), None)
 
@@ -33,7 +34,7 @@ class Behaviour:
         arrays = self._interface.encode([observation])
         return arrays if self._scene else {key: arrays[key] for key in GOAL_KEYS if key in arrays}
 
-    def judge(self, notes: list[Arrays]) -> dict[str, int]:
+    def judge(self, notes: list[Arrays], task: str | None = None) -> dict[str, int]:
         """An episode's flags, of those in `BEHAVIOURS` that can be told."""
         if len({tuple(values.shape for values in one.values()) for one in notes}) > 1 or len(notes[0]) < 2:
             return {}  # There is no goal, or objects came and went.
@@ -44,7 +45,8 @@ class Behaviour:
             start = min(1, len(path) - 2)  # Some simulators put an object into place only with their first step.
             return {"moved": int(np.linalg.norm(path[start:] - path[start], axis=1).max() > MOVED_OF_WAY * way)}
         arrays = {key: np.concatenate([one[key] for one in notes]) for key in notes[0]}
-        return _flags(self._scene, *self._paths(self._scene, arrays, len(notes)))
+        scene = Scene.checked(task_scene(self._scene, task) or {})
+        return _flags(scene, *self._paths(scene, arrays, len(notes)))
 
     def _paths(self, scene: Scene, arrays: Arrays, steps: int) -> list[np.ndarray]:
         """The positions of the effector, the objects and their goals, each as (steps, count, axes)."""

@@ -6,12 +6,14 @@ from typing import Any
 
 import gymnasium
 
-from graphher_cli.agent.agent import agent_from_model
+from graphher_cli.agent.agent import Agent, agent_from_model
 from graphher_cli.agent.behaviour import Behaviour
 from graphher_cli.agent.evaluation import play
+from graphher_cli.agent.one_task import task_interface
 from graphher_cli.agent.workers import started_workers
 from graphher_cli.config.environment import build_env
 from graphher_cli.config.settings import Settings
+from graphher_cli.config.tasks import task_config
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import Outcome, SuccessRule
 from graphher_cli.errors import UsageError
@@ -32,12 +34,19 @@ def env_for(trained: EnvInterface, settings: Settings, kwargs: dict[str, Any], f
 class SavedRun:
     """A run's settings, agent and success rule. If `config` is given, it replaces the stored one.
 
+    With `task`, it is as if the run had only that one of `env.tasks`, and `config` must be so too.
     Opening a run this way imports the env and the pieces that it names.
     """
 
-    def __init__(self, path: str | os.PathLike[str], model: str = "best", config: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: str = "best",
+        config: dict[str, Any] | None = None,
+        task: str | None = None,
+    ) -> None:
         folder = RunFolder(path)
-        self.settings = Settings.checked(config or folder.read_config())
+        self.settings = Settings.checked(config or task_config(folder.read_config(), task))
         saved = folder.load_model(model)
         self.step: int = saved["step"]
         self.agent = agent_from_model(saved, trust_code=True)
@@ -46,6 +55,9 @@ class SavedRun:
         key, _, registered = saved["success_rule"]
         # The run may have met its success key only after this model was saved.
         key = self.settings.env.success_key or key or folder.read_info().get("success_key")
+        if task is not None:
+            self.agent = Agent(self.agent.policy, task_interface(self.agent.interface, task))
+            key = self.settings.env.success_key  # The set gave every task's flag one key.
         self.rule = SuccessRule(key, self.settings.env.success_threshold, registered)
 
     def build_env(self, **kwargs: Any) -> gymnasium.Env:
@@ -69,5 +81,5 @@ class SavedRun:
         seed = settings.evaluation_seed if seed is None else seed
         with started_workers(settings, self.rule, episodes if in_workers and deterministic else 0) as workers:
             options: Any = {"info_keys": settings.log.info_keys, "deterministic": deterministic, "workers": workers}
-            options["behaviour"] = Behaviour(self.agent, settings.scene)
+            options |= {"behaviour": Behaviour(self.agent, settings.scene), "tasks": settings.env.task_names}
             return play(self.agent, env, self.rule, episodes, seed, settings.eval.max_steps, on_step, **options)

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from graphher_cli.config.environment import build_env
+from graphher_cli.config.environment import build_env, build_tasks
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.outcomes import OUTCOME, Outcome, OutcomeRecorder, SuccessRule, with_time_limit
 from graphher_cli.envs.vector.worker import Worker, receive_message
 from graphher_cli.errors import RunFailed
 from graphher_cli.importing import importing_libraries
+from graphher_cli.spaces.keys import TASK
 
 ENVS_EACH = 10  # Each message carries a step of them all, so the processes take turns less often.
 MIN_EPISODES_EACH = 10  # Fewer would not repay a worker's start.
@@ -32,6 +33,7 @@ class Request(NamedTuple):
 
     seed: int | None = None
     action: Any = None
+    task: str | None = None  # what a `TaskSet` plays after the reset
 
 
 class EnvGroup(gymnasium.Env):
@@ -48,9 +50,9 @@ class EnvGroup(gymnasium.Env):
     def send(self, requests: dict[int, Request]) -> dict[int, Result]:
         """Carries out the requests."""
         self._results = {}
-        for index, (seed, action) in requests.items():
-            env = self._envs[index]
-            observation, *_, info = env.step(action) if seed is None else env.reset(seed=seed)
+        for index, (seed, action, task) in requests.items():
+            env, extra = self._envs[index], {} if task is None else {"options": {TASK: task}}
+            observation, *_, info = env.step(action) if seed is None else env.reset(seed=seed, **extra)
             self._on_step(info)
             self._results[index] = observation, info.get(OUTCOME)
         return self._results
@@ -65,21 +67,25 @@ class EnvGroup(gymnasium.Env):
             env.close()
 
 
-def _build(settings: Settings, rule: SuccessRule) -> EnvGroup:
-    envs = (with_time_limit(build_env(settings.env, settings.seed), settings.eval.max_steps) for _ in range(ENVS_EACH))
+def _build(settings: Settings, rule: SuccessRule, tasks: list[str]) -> EnvGroup:
     with importing_libraries():
-        return EnvGroup([OutcomeRecorder(env, rule, settings.log.info_keys) for env in envs])
+        envs: list[gymnasium.Env] = [build_tasks(settings.env, [name], settings.seed) for name in tasks]
+        envs = envs or [build_env(settings.env, settings.seed) for _ in range(ENVS_EACH)]
+    limited = (with_time_limit(env, settings.eval.max_steps) for env in envs)
+    return EnvGroup([OutcomeRecorder(env, rule, settings.log.info_keys) for env in limited])
 
 
 class EnvWorker:
-    """An `EnvGroup` in a process of its own. The constructor does not wait for it to start."""
+    """An `EnvGroup` in a process of its own. The constructor does not wait for it to start.
 
-    size = ENVS_EACH
+    :param tasks: those of `env.tasks` that it plays, in one env each.
+    """
 
-    def __init__(self, settings: Settings, rule: SuccessRule) -> None:
+    def __init__(self, settings: Settings, rule: SuccessRule, tasks: list[str]) -> None:
+        self.tasks, self.size = tasks, len(tasks) or ENVS_EACH
         with open(os.devnull) as no_shared_memory:  # noqa: PTH123
             self.worker = Worker(no_shared_memory.fileno())
-        self.worker.send(pickle.dumps(("build", (partial(_build, settings, rule),))))
+        self.worker.send(pickle.dumps(("build", (partial(_build, settings, rule, tasks),))))
 
     def send(self, requests: dict[int, Request]) -> None:
         """Starts on the requests. An answer that is still due is dropped."""
@@ -109,9 +115,12 @@ def started_workers(settings: Settings, rule: SuccessRule, episodes: int) -> Ite
     """
     usable = os.name == "posix" and not (settings.env.wrappers or settings.eval.in_training_env)
     workers: list[EnvWorker] = []
+    tasks = settings.env.task_names
+    count = min(settings.eval.workers, episodes * max(len(tasks), 1) // MIN_EPISODES_EACH) if usable else 0
+    count = min(count, len(tasks) - 1) if tasks else count  # This process plays a share of the tasks too.
     try:
-        for _ in range(min(settings.eval.workers, episodes // MIN_EPISODES_EACH) if usable else 0):
-            workers.append(EnvWorker(settings, rule))
+        for number in range(count):
+            workers.append(EnvWorker(settings, rule, tasks[number :: count + 1]))
         yield workers
     finally:
         for one in workers:

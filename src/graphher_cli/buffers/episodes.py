@@ -8,6 +8,8 @@ from gymnasium import spaces
 
 from graphher_cli.buffers.table import Ring, Table, TableRows
 from graphher_cli.spaces.codec import Arrays
+from graphher_cli.spaces.keys import TASK, TASK_INDEX
+from graphher_cli.spaces.tasks import task_names
 
 _NO_INFO = np.array([{}], object)
 
@@ -35,6 +37,7 @@ class EpisodeStore:
         self.table = Table(space, share_frames=True)
         self.capacity = capacity
         self.infos: Ring | None = None  # A dict for each row, from when an episode first brings infos.
+        self._task_infos = np.array([{TASK_INDEX: index} for index in range(len(task_names(space)))])
         # Running totals of steps, and of steps times priority. The entries from `_head` to `_tail` - 1 are the totals
         # before each held episode, and entry `_tail` is the total after the newest.
         self._steps = np.zeros(16, np.int64)
@@ -141,6 +144,8 @@ class EpisodeStore:
 
     def read_infos(self, rows: np.ndarray) -> np.ndarray:
         """What was kept of the info of each row's step, as an array of dicts."""
+        if self.infos is None and len(self._task_infos):  # A row's task is a column, so it needs no stored dict.
+            return self._task_infos[self.read(rows)[TASK].ravel()]
         return _NO_INFO.repeat(len(rows)) if self.infos is None else self.infos.take(rows)
 
     def holds(self, rows: np.ndarray) -> np.ndarray:

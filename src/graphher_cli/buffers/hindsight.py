@@ -38,6 +38,7 @@ from graphher_cli.spaces.keys import (
     HINDSIGHT,
     STEP_REWARD,
     TASK_CHANGED,
+    TASK_INDEX,
 )
 
 SEARCHED_ROWS = 256  # The stored rows in which copies of the goal are looked for.
@@ -242,7 +243,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         priority = min(distance, self.priority_cap or np.inf) if distance > self.still_distance else 0.0
         priority *= 1 + self.success_priority * self.reward_model.has_succeeded(*columns[STEP_REWARD][[0, -1]])
         kept = infos if self.copy_info_dict else None
-        if kept is None and facts.info_keys:
+        if kept is None and set(facts.info_keys) - {TASK_INDEX}:
             kept = [self.contract.needed(info) for info in infos]
         self._fix_goals(self.store.append(columns, len(infos), priority, kept))
         self._find_copies(columns)

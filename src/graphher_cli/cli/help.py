@@ -35,7 +35,8 @@ COMMANDS = {
         ("runs/push", "runs/push total_steps=100000"),
     ),
     "eval": Help(
-        "RUN [episodes=N] [seed=N] [model=best|latest] [deterministic=false] [env.kwargs.X=...] [--json] [--render]",
+        "RUN [episodes=N] [seed=N] [task=NAME] [model=best|latest] [deterministic=false] [env.kwargs.X=...] "
+        "[--json] [--render]",
         "Evaluate a run, also on a changed env.",
         "Plays 100 episodes. deterministic=false samples the actions, and --render shows a window.",
         ("runs/push", "runs/springs env.kwargs.n_nodes=50 episodes=20 --json"),
@@ -56,14 +57,14 @@ COMMANDS = {
         ("runs/", "sweep_a sweep_b out=paper threshold=0.95"),
     ),
     "video": Help(
-        "RUN [out=FILE] [episodes=N] [seed=N] [fps=N] [model=best|latest] [env.kwargs.X=...]",
+        "RUN [out=FILE] [episodes=N] [seed=N] [fps=N] [task=NAME] [model=best|latest] [env.kwargs.X=...]",
         "Record a run's policy as an MP4 or a GIF.",
         "Plays 3 episodes, shows each one's outcome, and writes out (by default RUN/video.mp4). It needs no\n"
         "display. To record during training, for TensorBoard and W&B too, train with eval.video=true.",
         ("runs/push", "runs/springs out=springs.gif episodes=1 env.kwargs.n_nodes=20"),
     ),
     "record": Help(
-        "RUN out=DIR [episodes=N] [noise=X] [seed=N] [model=best|latest] [env.kwargs.X=...]",
+        "RUN out=DIR [episodes=N] [noise=X] [seed=N] [task=NAME] [model=best|latest] [env.kwargs.X=...]",
         "Write a run's episodes as a Minari dataset.",
         "Plays 100 episodes. noise is a standard deviation for continuous actions, on a scale of -1 to 1, and\n"
         "the chance of a random action for discrete ones. Another run learns from them with demos.source=DIR.\n"
@@ -71,7 +72,7 @@ COMMANDS = {
         ("runs/push out=push_demos", "runs/springs out=springs_demos episodes=20 noise=0.1"),
     ),
     "export": Help(
-        "RUN [out=FILE] [model=best|latest] [bare=true|false]",
+        "RUN [out=FILE] [task=NAME] [model=best|latest] [bare=true|false]",
         "Write a run's policy, with its pipelines, as ONNX.",
         "The file (by default RUN/policy.onnx) takes the env's own observation and gives its deterministic\n"
         "action. With bare=false it takes the goals of env.goal as inputs instead. It is compared with predict\n"

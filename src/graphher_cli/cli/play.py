@@ -4,13 +4,14 @@ import copy
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat
 
 from graphher_cli.cli.run_arguments import parse_run_arguments, with_env_overrides
 from graphher_cli.config.sections import Section
 from graphher_cli.config.settings import Episodes, Seed
+from graphher_cli.config.tasks import require_task, task_config, task_entries
 from graphher_cli.errors import RunFailed, UsageError, brief
 from graphher_cli.importing import importing_libraries
 from graphher_cli.runs.files import to_json
@@ -25,6 +26,15 @@ class PlayOptions(Section):
 
     seed: Seed | None = None
     model: Literal["best", "latest"] = "best"
+    task: str | None = None
+
+
+def _stored_config(path: str, values: dict[str, Any], needs_task: bool = True) -> dict[str, Any]:
+    """The run's config, narrowed to the `task` among `values`."""
+    config, task = RunFolder(path).read_config(), None if values.get("task") is None else str(values["task"])
+    if needs_task:
+        require_task(list(task_entries(config.get("env", {}))), task)
+    return task_config(config, task)
 
 
 class EvalOptions(PlayOptions):
@@ -37,7 +47,7 @@ class EvalOptions(PlayOptions):
 def evaluate(arguments: list[str]) -> None:
     """Plays a stored policy, and prints its results as a line or as JSON."""
     path, values, flags = parse_run_arguments("eval", arguments, ("--json", "--render"))
-    stored = RunFolder(path).read_config()
+    stored = _stored_config(path, values, needs_task=False)
     config = with_env_overrides(copy.deepcopy(stored), values)
     options = EvalOptions.checked(values)
     live = "--render" in flags
@@ -48,7 +58,7 @@ def evaluate(arguments: list[str]) -> None:
         from graphher_cli.agent.agent import torch_threads
         from graphher_cli.agent.saved_run import SavedRun
 
-    saved = SavedRun(path, options.model, config)
+    saved = SavedRun(path, options.model, config, options.task)
     with (
         torch_threads(saved.settings.threads),
         saved.build_env(**({"render_mode": "human"} if live else {})) as env,
@@ -65,6 +75,7 @@ def evaluate(arguments: list[str]) -> None:
     info_keys = saved.settings.log.info_keys
     result = {"step": saved.step, **evaluation.summarise(outcomes, info_keys)}
     line = f"Policy of step {saved.step:,}: {evaluation.describe(result, info_keys)}"
+    line += evaluation.describe_parts(result.get("tasks", {}), info_keys)
     print_result(to_json(result) if "--json" in flags else line)
 
 
@@ -80,13 +91,13 @@ def video(arguments: list[str]) -> None:
     """Records the run that the arguments name, and prints each episode's outcome."""
     path, values, _ = parse_run_arguments("video", arguments)
     folder = RunFolder(path)
-    config = with_env_overrides(folder.read_config(), values)
+    config = with_env_overrides(_stored_config(path, values), values)
     options = VideoOptions.checked(values)
     from graphher_cli.agent.saved_run import SavedRun
     from graphher_cli.video.camera import verdict, write_video
 
     out = folder.path / "video.mp4" if options.out is None else Path(options.out).expanduser()
-    saved = SavedRun(path, options.model, config)
+    saved = SavedRun(path, options.model, config, options.task)
     for number, outcome in enumerate(write_video(saved, out, options.episodes, options.seed, options.fps), 1):
         word, _ = verdict(outcome)
         print_result(f"episode {number}: {word}, return {outcome['return']:.2f} in {outcome['length']} steps")
@@ -104,7 +115,7 @@ class RecordOptions(PlayOptions):
 def record(arguments: list[str]) -> None:
     """Records the run that the arguments name, and prints how well its episodes went."""
     path, values, _ = parse_run_arguments("record", arguments)
-    config = with_env_overrides(RunFolder(path).read_config(), values)
+    config = with_env_overrides(_stored_config(path, values), values)
     options = RecordOptions.checked(values)
     if not options.out:
         raise UsageError("record needs a folder for the dataset: graphher record RUN out=DIR")
@@ -112,7 +123,7 @@ def record(arguments: list[str]) -> None:
     from graphher_cli.agent.saved_run import SavedRun
     from graphher_cli.demos import recording
 
-    saved, out = SavedRun(path, options.model, config), Path(options.out).expanduser()
+    saved, out = SavedRun(path, options.model, config, options.task), Path(options.out).expanduser()
     outcomes = recording.record(saved, out, options.episodes, options.noise, options.seed)
     print_result(f"Policy of step {saved.step:,}: {evaluation.describe(evaluation.summarise(outcomes))}")
     print_result(f"Dataset of {sum(outcome['length'] for outcome in outcomes):,} steps: {out}")
@@ -122,6 +133,7 @@ class ExportOptions(Section):
     """The keys that `export` takes."""
 
     out: str | None = None
+    task: str | None = None
     model: Literal["best", "latest"] = "best"
     bare: bool | None = None  # whether the file holds `env.goal`; None leaves that to the run
 
@@ -142,5 +154,5 @@ def export(arguments: list[str]) -> None:
     from graphher_cli.agent.saved_run import SavedRun
 
     out = folder.path / "policy.onnx" if options.out is None else Path(options.out).expanduser()
-    saved = SavedRun(path, options.model)
+    saved = SavedRun(path, options.model, _stored_config(path, values), options.task)
     print_result(f"{write_onnx(saved, out, bare)}\nPolicy of step {saved.step:,}: {out}")

@@ -11,6 +11,7 @@ from graphher_cli.config.choices import Choices, SpaceFacts, fill_auto
 from graphher_cli.config.composer import Composer, Config
 from graphher_cli.config.sections import Section
 from graphher_cli.config.settings import EnvSettings, GoalSettings, OfflineSettings, Seed, Settings
+from graphher_cli.config.tasks import task_env
 from graphher_cli.errors import UsageError, suggest
 
 if TYPE_CHECKING:  # Scenes import Gymnasium, for which a misspelt key should not have to wait.
@@ -39,6 +40,7 @@ class Draft:
         first = _KnownAtOnce.checked({key: self.config[key] for key in _KnownAtOnce.model_fields if key in self.config})
         self.env, self.seed, self.run_dir = first.env, first.seed, first.run_dir
         self._offline = bool(first.offline.updates)
+        self._task: str | None = None
         self.wandb_names: dict[str, str] = {}  # A sweep's group and name for W&B, where the config gives none.
         self._groups: Any = composed.hydra.runtime.choices
         self._named = _named_choices(self.config)
@@ -55,6 +57,23 @@ class Draft:
         }
         draft = copy.copy(self)
         draft.env = self.env.model_copy(update={"goal": self.env.goal.model_copy(update=taken)})
+        return draft
+
+    def of_task(self, name: str) -> Draft:
+        """This draft with one of `env.tasks` as its only task."""
+        draft = copy.copy(self)
+        draft.env, draft._task = self.env.of_task(name), name
+        return draft
+
+    def with_task_goals(self, settled: dict[str, GoalSettings | None]) -> Draft:
+        """As `with_goal`, for each of `env.tasks`. `env.goal` then takes the values of the first."""
+        tasks = copy.deepcopy(self.env.tasks)
+        for name in self.env.task_names:
+            if goal := self.of_task(name).with_goal(settled.get(name)).env.goal:
+                entry: Any = tasks[name]
+                entry["goal"] = entry.get("goal", {}) | goal.model_dump(include={"reward", "tolerance"})
+        draft = copy.copy(self.with_goal(next(filter(None, settled.values()), None)))
+        draft.env = draft.env.model_copy(update={"tasks": tasks})
         return draft
 
     def choices(self, facts: SpaceFacts) -> Choices:
@@ -84,6 +103,10 @@ class Draft:
             option = f"{like.algo}_{like.policy}"
             option = option if option in self.composer.options("tuned/scene") else "any"
             config = self._compose([f"tuned/scene={option}", *overrides])
+        if self._task is not None:
+            config = config | {"env": task_env(config["env"], self._task)}
+        elif self.env.tasks:
+            config = config | {"env": config["env"] | {"tasks": self.env.tasks}}
         if self.env.goal:
             config = config | {"env": config["env"] | {"goal": self.env.goal.model_dump()}}
         return _without_hindsight(config) if control else config

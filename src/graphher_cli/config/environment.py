@@ -1,5 +1,6 @@
 """Builds the env that a config describes. Evaluation's workers import this, so it must not import torch."""
 
+import contextlib
 import random
 from typing import Any
 
@@ -9,14 +10,18 @@ from gymnasium import spaces
 
 from graphher_cli.config.instantiating import instance_of
 from graphher_cli.config.settings import EnvSettings, GoalSettings
+from graphher_cli.config.tasks import naming_task
 from graphher_cli.envs.factory import make_env
 from graphher_cli.envs.goal_wrapper import GoalMapping, GoalWrapper, Place
 from graphher_cli.envs.masks import with_observed_mask
+from graphher_cli.envs.task_set import TaskSet
 from graphher_cli.errors import UsageError, suggest
 
 
 def build_env(env: EnvSettings, seed: int, **more_kwargs: Any) -> gymnasium.Env:
     """The env in the config's wrappers. Global RNGs are seeded first, for constructors that draw from them."""
+    if env.task_names:
+        return build_tasks(env, env.task_names, seed, **more_kwargs)
     if env.id is None:
         raise UsageError("env=gym needs the env's id, as in env.id=my_module:MyEnv-v0.")
     random.seed(seed)
@@ -27,6 +32,18 @@ def build_env(env: EnvSettings, seed: int, **more_kwargs: Any) -> gymnasium.Env:
     except BaseException:
         built.close()
         raise
+
+
+def build_tasks(env: EnvSettings, held: list[str], seed: int, /, **more_kwargs: Any) -> TaskSet:
+    """One env for the tasks `held`, which may be only some of `env.tasks`."""
+    with contextlib.ExitStack() as built:
+        envs = {}
+        for name, own in zip(held, [env.of_task(name) for name in held], strict=True):
+            with naming_task(name):
+                envs[name] = built.enter_context(build_env(own, seed, **more_kwargs))
+        tasks = TaskSet(envs, env.task_names)
+        built.pop_all()
+    return tasks
 
 
 def _wrapped(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from graphher_cli.config import limits
 from graphher_cli.config.capabilities import BUFFERS, POLICIES
 from graphher_cli.config.sections import OpenSection, Section
+from graphher_cli.config.tasks import task_entries, task_env
 from graphher_cli.errors import UsageError
 
 RESERVED_NAMES = {
@@ -100,6 +101,9 @@ class EnvSettings(Section):
     per_env_kwargs: list[dict[str, Any]] = setting(
         [], "Further arguments. The training envs take one entry each, in turn."
     )
+    tasks: dict[ColumnName, dict[str, Any] | None] = setting(
+        {}, "Trains one policy on several tasks: a name, and its further kwargs, `id` and `goal`. `null` drops one."
+    )
     max_episode_steps: PositiveInt | None = setting(None, "Replaces the registered time limit.")
     action_repeat: Literal["auto"] | PositiveInt = setting(
         "auto", "The env steps for which an action is held. `auto` follows from the scene, and is 1 without one."
@@ -121,6 +125,15 @@ class EnvSettings(Section):
     scene: dict[str, Any] | None = Field(
         None, exclude=True, description="The env's own scene, which `scene=auto` takes instead of looking for one."
     )
+
+    @property
+    def task_names(self) -> list[str]:
+        """The names of `tasks`, in order."""
+        return list(task_entries({"tasks": self.tasks}))
+
+    def of_task(self, name: str) -> "EnvSettings":
+        """The settings of one of `tasks`, as if it were the only one."""
+        return EnvSettings.checked(task_env(self.model_dump() | {"scene": self.scene}, name), f"env.tasks.{name}.")
 
 
 class BufferSettings(OpenSection):
@@ -262,7 +275,7 @@ class EvalSettings(Section):
     """`eval`: the evaluations during training."""
 
     every: PositiveInt | None = setting(5_000, "Steps between evaluations; `null` evaluates only at the end.")
-    episodes: NonNegativeInt = setting(20, "Episodes in each; 0 turns evaluation off.")
+    episodes: NonNegativeInt = setting(20, "Episodes in each, and for each task; 0 turns evaluation off.")
     stop_at: Share | None = setting(None, "Ends the run at this evaluated success rate.")
     seed: Seed | None = setting(None, "Seeds the evaluation episodes; `null` takes the run's seed.")
     max_steps: PositiveInt = setting(10_000, "Ends the episodes of an env that has no time limit.")

@@ -11,9 +11,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from graphher_cli.envs.goal_wrapper import GoalWrapper
 from graphher_cli.errors import UsageError
 from graphher_cli.spaces.graphs import ranges
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, GOAL_KEYS
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, GOAL_KEYS, TASK_INDEX
+from graphher_cli.spaces.tasks import task_names
 
 GoalFunction = Callable[[Any, Any, Any], Any]
 
@@ -119,6 +121,11 @@ def goal_functions(env: gymnasium.Env | VecEnv) -> GoalFunctions:
         # A worker's compute_terminated is left alone: it may move the live goal, or raise and end the worker.
         if env.has_attr("compute_reward"):
             return GoalFunctions(partial(_remote_reward, env), None, remote=True)
+    elif env.has_wrapper_attr("task_envs"):
+        envs = [env.get_wrapper_attr("task_envs").get(name) for name in task_names(env.observation_space)]
+        if all(one.has_wrapper_attr("compute_reward") for one in envs if one):
+            ends = all(one.has_wrapper_attr("compute_terminated") for one in envs if one)
+            return GoalFunctions(_ByTask(envs, "compute_reward"), _ByTask(envs, "compute_terminated") if ends else None)
     elif reward := _local(env, "compute_reward"):
         return GoalFunctions(reward, _local(env, "compute_terminated"))
     raise UsageError(
@@ -174,3 +181,26 @@ def _detached(owner: Any) -> Any:
 @cache
 def _without_finaliser(cls: type) -> type:
     return type(cls.__name__, (cls,), {"__del__": lambda self: None})
+
+
+class _ByTask:
+    """The goal function `name` of whichever task each step's info names."""
+
+    def __init__(self, envs: list[Any], name: str) -> None:
+        self.__name__ = name
+        self._function_of: Any = cache(lambda index: _local(envs[index], name))  # Copying an env takes time.
+        # If the tasks differ only in a distance, one call serves any number of them.
+        owners = [env and getattr(env.get_wrapper_attr(name), "__self__", None) for env in envs]
+        radii = [owner.tolerance if type(owner) is GoalWrapper else None for owner in owners]
+        self._radii = np.array(radii) if all(isinstance(radius, float) for radius in radii) else None
+
+    def __call__(self, achieved: np.ndarray, desired: np.ndarray, infos: Any) -> Any:
+        if isinstance(infos, dict):
+            return self._function_of(infos[TASK_INDEX])(achieved, desired, infos)
+        indices, results = np.array([info[TASK_INDEX] for info in infos]), np.empty(len(infos))
+        if self._radii is not None:
+            return (np.linalg.norm(achieved - desired, axis=-1) <= self._radii[indices]) - 1.0
+        for index in set(indices.tolist()):
+            rows = (indices == index).nonzero()[0]
+            results[rows] = np.ravel(self._function_of(index)(achieved[rows], desired[rows], infos[rows]))
+        return results

@@ -1,6 +1,5 @@
 """Pieces that depend on the goal, and so run after relabelling."""
 
-import torch
 from gymnasium import spaces
 
 from graphher_cli.errors import UsageError

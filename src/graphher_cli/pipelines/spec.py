@@ -27,6 +27,8 @@ BUILT_IN = {
     "flatten": "observations.Flatten",
     "select": "observations.Select",
     "one_hot": "observations.OneHot",
+    "task_code": "task_code.TaskCode",
+    "one_task": "task_code.OneTask",
     "relative_goal": "goals.RelativeGoal",
     "relay_slots": "goals.RelaySlots",
     "hindsight_flag": "goals.HindsightFlag",

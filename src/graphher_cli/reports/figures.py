@@ -16,6 +16,7 @@ from graphher_cli.reports.reading import DIAGNOSTICS, is_share, printable
 from graphher_cli.reports.statistics import Floats, kaplan_meier
 from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary, further_columns, ranked
 from graphher_cli.reports.tables import unlabelled_note
+from graphher_cli.reports.tasks import task_map
 from graphher_cli.runs.logs import OUTCOMES
 
 Colours = Mapping[str, str]
@@ -43,6 +44,7 @@ def write_figures(
     further = {name: printable(name) for name in further_columns(summaries)[:FURTHER_PANELS]}
     with drawing.style():
         figures = {metric: learning_curves(summaries, colours, metric, threshold) for metric in METRICS} | {
+            "tasks": task_map(summaries),
             "further": logged_curves(summaries, colours, further, interval=True),
             "threshold": threshold_curves(summaries, colours, threshold),
             "outcomes": outcomes(summaries, colours),

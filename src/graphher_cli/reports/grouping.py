@@ -31,7 +31,7 @@ class Group:
 def group_runs(runs: Sequence[Run]) -> dict[str, list[Group]]:
     """The groups of each env, by the env's title. Unreadable runs are in none."""
     readable = [run for run in runs if run.status != "unreadable"]
-    envs = _split(readable, lambda key: key in _ENV_KEYS or key.startswith("env.kwargs."))
+    envs = _split(readable, lambda key: key in _ENV_KEYS or key.startswith(("env.kwargs.", "env.tasks.")))
     titles = _labels([settings for settings, _ in envs])
     grouped = {}
     for (env, members), words in zip(envs, titles, strict=True):

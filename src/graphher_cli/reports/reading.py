@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphher_cli.config.settings import Settings
+from graphher_cli.config.tasks import task_entries
 from graphher_cli.errors import UsageError
 from graphher_cli.reports.statistics import Floats
 from graphher_cli.runs.diagnosis import Finding, findings
@@ -54,6 +55,7 @@ class Run:
     demo_steps: float = 0  # the demonstrated steps that it was given, which are not among `steps`
     seconds: float = math.nan
     outcomes: dict[str, float] = field(default_factory=dict)
+    tasks: dict[str, dict[str, float]] = field(default_factory=dict)  # the `outcomes` of each of `env.tasks`
     commit: str = ""
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)  # why a finished run did not learn
@@ -127,7 +129,10 @@ def _read_run(folder: RunFolder, name: str) -> Run:
     run.steps = _number(info["steps"]) + run.scene_steps + run.offline_updates
     run.demo_steps = _number(info.get("demo_steps", 0))
     run.seconds = _number(info.get("train_seconds"))
-    run.outcomes = {key: _number((info.get("outcomes") or {}).get(key)) for key in ("episodes", *OUTCOMES)}
+    totals = info.get("outcomes") or {}
+    run.outcomes = {key: _number(totals.get(key)) for key in ("episodes", *OUTCOMES)}
+    for task in task_entries(config.get("env") or {}):
+        run.tasks[task] = {key: _number(totals.get("tasks", {}).get(task, {}).get(key, 0)) for key in OUTCOMES}
     run.commit = _one_line(info.get("git_commit") or "")
     run.notes = [_one_line(info["error"])] if info.get("error") else []
     rows = _without_rewound(folder.read_metrics(on_damage=run.notes.append))
@@ -151,7 +156,7 @@ def _read_run(folder: RunFolder, name: str) -> Run:
 def _is_further_score(name: str, logged: Container[str]) -> bool:
     """Whether a column scores a variant or an info key. A run that was never evaluated has the latter from training."""
     group, _, rest = name.partition("/")
-    scored = group == "eval" or (group == "result" and f"eval/{rest}" not in logged)
+    scored = group == "eval" or (group == "result" and "/" not in rest and f"eval/{rest}" not in logged)
     return scored and name not in METRIC_COLUMNS and not name.endswith(("/length", "/goal_in_air"))
 
 
@@ -203,7 +208,8 @@ def _with_defaults(config: Any, defaults: Any) -> Any:
 def _flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in config.items():
         if isinstance(value, dict):
-            if prefix.startswith("pipeline.") and prefix.count(".") == 2:  # a piece counts even if it has no options
+            # A piece or a task counts even if it has no options.
+            if (prefix.startswith("pipeline.") and prefix.count(".") == 2) or (prefix == "env.tasks." and not value):
                 yield printable(f"{prefix}{key}"), "on"
             yield from _flatten(value, f"{prefix}{key}.")
         else:

@@ -16,6 +16,7 @@ from graphher_cli.reports.grouping import Group, group_runs, renamed
 from graphher_cli.reports.reading import Run, printable, read_runs
 from graphher_cli.reports.statistics import RESAMPLES
 from graphher_cli.reports.summary import Comparison, Summary, compare, summarise
+from graphher_cli.reports.tasks import task_table
 
 TITLE = "graphher report"
 _KEY = "Scores: interquartile mean [95% interval]. Steps and time: censored median; >X means not by X."
@@ -68,7 +69,8 @@ def write_report(
             for one in sections
         ]
         templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
-        templates.globals.update(tables=tables, figures=figures, base64=base64.b64encode, resamples=RESAMPLES)
+        templates.globals.update(tables=tables, figures=figures, task_table=task_table)
+        templates.globals.update(base64=base64.b64encode, resamples=RESAMPLES)
         page = templates.get_template("report.html").render(
             title=printable(title),
             runs=runs,
@@ -109,8 +111,7 @@ def _terminal(sections: Sequence[Section], unreadable: Sequence[Run], threshold:
         table = to_terminal(tables.results(summaries, threshold))
         hints = [f"hint: {hint}" for hint in tables.hints(summaries)]
         blocks.append("\n".join([title, table, *tables.footnotes(summaries), *hints]))
-        if (further := tables.further_scores(summaries)).rows:
-            blocks.append(to_terminal(further))
+        blocks += [to_terminal(one) for one in (task_table(summaries), tables.further_scores(summaries)) if one.rows]
     if unreadable:
         blocks.append("\n".join(f"Unreadable: {run.name}: {run.remarks}" for run in unreadable))
     return "\n\n".join([*blocks, _KEY])
@@ -123,6 +124,5 @@ def _latex(sections: Sequence[Section], unreadable: int, threshold: float) -> st
         notes = [_KEY, *tables.footnotes(summaries)]
         notes += [f"Unreadable runs, of unknown env: {unreadable}."] if unreadable else []
         blocks.append(to_latex(table._replace(header=[title, *table.header[1:]]), notes))
-        if (further := tables.further_scores(summaries)).rows:
-            blocks.append(to_latex(further, []))
+        blocks += [to_latex(one, []) for one in (task_table(summaries), tables.further_scores(summaries)) if one.rows]
     return "\n\n".join(blocks) + "\n"

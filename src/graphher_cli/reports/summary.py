@@ -80,8 +80,10 @@ def summarise(group: Group, threshold: float) -> Summary:
 
 
 def further_columns(summaries: Sequence[Summary]) -> list[str]:
-    """The columns of the further scores that any of the groups has."""
-    return list(dict.fromkeys(column for summary in summaries for column in summary.further))
+    """The columns of the further scores that any of the groups has. Those of single tasks have their own table."""
+    tasks = tuple({f"eval/{name}/" for summary in summaries for run in summary.group.runs for name in run.tasks})
+    columns = (column for summary in summaries for column in summary.further if not column.startswith(tasks))
+    return list(dict.fromkeys(columns))
 
 
 def ranked(summaries: Sequence[Summary]) -> list[Summary]:

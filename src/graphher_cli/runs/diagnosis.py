@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from graphher_cli.config.tasks import task_entries
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.runs.logs import Row
 
@@ -48,6 +49,8 @@ def findings(config: dict[str, Any], rows: Sequence[Row]) -> list[Finding]:
     success = scores.get("success_rate", _training_success(late))
     mark = config.get("pass_mark") or {}
     wanted_return = math.nan if mark.get("mean_return") is None else mark["mean_return"]
+    if of_tasks := _of_tasks(config, rows):
+        return of_tasks
     if success >= min(LEARNT, mark.get("success_rate") or LEARNT) or scores.get("return", math.nan) >= wanted_return:
         return []
     found = [_exploring(config.get("algo") or {}, scores, late), _behaviour(scores)]
@@ -56,6 +59,23 @@ def findings(config: dict[str, Any], rows: Sequence[Row]) -> list[Finding]:
     if not any(found) and success < LEARNT:
         found = [_without_cause(success, rows)]
     return [finding for finding in found if finding]
+
+
+def _of_tasks(config: dict[str, Any], rows: Sequence[Row]) -> list[Finding]:
+    """One finding for each way in which some of `env.tasks` fail, with the figures of the first such task."""
+    failing: dict[str, dict[str, Finding]] = {}
+    for name in task_entries(config.get("env") or {}):
+        scores = _evaluation(rows, f"eval/{name}/")
+        if scores.get("success_rate", math.nan) < LEARNT:
+            own = [{key.replace(f"/{name}/", "/"): row[key] for key in row if f"/{name}/" in key} for row in rows]
+            finding = _behaviour(scores) or _without_cause(scores["success_rate"], own)
+            failing.setdefault(finding.kind, {})[name] = finding
+    merged = []
+    for found in failing.values():
+        first, *others = found
+        likewise = f" (and likewise {', '.join(others)})" if others else ""
+        merged.append(found[first]._replace(seen=f"Task {first}{likewise}: {found[first].seen}"))
+    return merged
 
 
 def _no_updates(algo: dict[str, Any], rows: Sequence[Row]) -> Finding | None:

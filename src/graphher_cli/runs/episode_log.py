@@ -1,11 +1,13 @@
 """Counts a run's episodes, and writes them to `episodes.csv` and `metrics.csv` so that the two agree."""
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graphher_cli.envs.outcomes import SEEN_KEY, SuccessRule, judged_together
 from graphher_cli.runs.logs import COUNTED, EPISODE_COLUMNS, EPISODES, METRIC_COLUMNS, METRICS, OUTCOMES, CsvFile, Row
+from graphher_cli.spaces.keys import TASK
 
 _SUMMED = (*COUNTED, "return", "length")  # over the episodes of a logging interval
 _JUDGED = ("success", "failed", "success_any_step")  # unknown without a success signal
@@ -13,6 +15,8 @@ _JUDGED = ("success", "failed", "success_any_step")  # unknown without a success
 
 class EpisodeLog:
     """Both logs of a run that is training. `totals` holds the outcome counts of the whole run.
+
+    With `env.tasks`, the counts also hold those of each task, under `tasks`.
 
     A row is never changed once it is written, so every copy of it, in whichever logger, stays true.
 
@@ -54,6 +58,9 @@ class EpisodeLog:
         for episode in episodes:
             _add(self.totals, episode, OUTCOMES)
             _add(self._interval, episode, _SUMMED)
+            if isinstance(episode.get(TASK), str):
+                for sums, names in ((self.totals, OUTCOMES), (self._interval, _SUMMED)):
+                    _add(sums.setdefault("tasks", {}).setdefault(episode[TASK], self._zero(names)), episode, names)
             for key in self._info_keys:
                 if episode.get(key) is not None:
                     total, count = self._info_sums.get(key, (0.0, 0))
@@ -62,8 +69,11 @@ class EpisodeLog:
     def close_interval(self, step: int, values: Row) -> Row:
         """Writes and returns the metrics row of the interval that ends at `step`, with `values` added to it."""
         sums, self._interval = self._interval, self._zero(_SUMMED)
-        for name in ("return", "length"):
-            sums[name] = sums[name] / sums["episodes"] if sums["episodes"] else None
+        tasks = sums.pop("tasks", {})
+        for one in (sums, *tasks.values()):
+            for name in ("return", "length"):
+                one[name] = one[name] / one["episodes"] if one["episodes"] else None
+        sums |= {f"{task}/{name}": value for task, one in tasks.items() for name, value in one.items()}
         sums |= {key: total / count for key, (total, count) in self._info_sums.items()}
         self._info_sums = {}
         row = {"step": step, **{f"result/{name}": value for name, value in sums.items()}, **values}
@@ -79,8 +89,8 @@ class EpisodeLog:
             "episodes": self.episodes.count,
             "metrics": self.metrics.count,
             "checksums": [self.episodes.checksum, self.metrics.checksum],
-            "totals": dict(self.totals),
-            "interval": dict(self._interval),
+            "totals": copy.deepcopy(self.totals),
+            "interval": copy.deepcopy(self._interval),
             "info_sums": dict(self._info_sums),
             "success_key": self.success_key,
         }

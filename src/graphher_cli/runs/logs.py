@@ -11,6 +11,7 @@ from typing import Any
 
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.files import replacing, sync, write_text
+from graphher_cli.spaces.keys import TASK
 
 Row = dict[str, Any]
 
@@ -30,7 +31,7 @@ METRIC_COLUMNS = [
 ]
 
 
-def read_log(path: Path, finished: bool, on_damage: Callable[[str], None] | None = None) -> list[dict[str, float]]:
+def read_log(path: Path, finished: bool, on_damage: Callable[[str], None] | None = None) -> list[Row]:
     """The rows of a log as numbers, without their empty cells.
 
     A missing file or a damaged row raises `UsageError`. With `on_damage` it is described to that and skipped.
@@ -57,10 +58,10 @@ def read_log(path: Path, finished: bool, on_damage: Callable[[str], None] | None
     return rows
 
 
-def _numbers(header: list[str], line: list[str]) -> dict[str, float] | None:
-    """None unless the line has a step, and a number or nothing in every column."""
+def _numbers(header: list[str], line: list[str]) -> Row | None:
+    """None unless the line has a step, and a number or nothing in every column but that of the task's name."""
     try:
-        row = {name: float(cell) for name, cell in zip(header, line, strict=True) if cell}
+        row = {name: cell if name == TASK else float(cell) for name, cell in zip(header, line, strict=True) if cell}
     except ValueError:
         return None
     return row if "step" in row else None

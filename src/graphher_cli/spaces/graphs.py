@@ -19,6 +19,7 @@ from gymnasium import spaces
 
 from graphher_cli.errors import UsageError
 from graphher_cli.spaces.keys import COUNTS, EDGES, LINKS, MASK, NODES, STRUCTURE_KEYS
+from graphher_cli.spaces.tasks import TaskIndex
 
 if TYPE_CHECKING:
     from torch_geometric.data import Batch as PygBatch
@@ -112,6 +113,8 @@ def row_shape(leaf: spaces.Space) -> tuple[int, ...]:
 
 def is_feature(key: str, leaf: spaces.Space) -> bool:
     """Whether a network reads this leaf as input. Links, counts and masks only give structure."""
+    if isinstance(leaf, TaskIndex):
+        return False
     return key not in STRUCTURE_KEYS or (key == MASK and not isinstance(leaf, Rows | ActionMask))
 
 

@@ -45,6 +45,9 @@ GOAL_REWARD = "graphher.goal_reward"  # what `compute_reward` gives, if the step
 # With an action repeat, a step of training is one decision, and its info has this and the sum of ENV_REWARD.
 ENV_STEPS = "graphher.env_steps"  # the env's own steps that the decision took
 
+# `env.tasks` adds this to a step's info, where `compute_reward` can see it.
+TASK_INDEX = "graphher.task"
+
 # An env piece, such as `focus`, may add these to a step's info. Hindsight reads them, and no policy sees them.
 TASK_CHANGED = "graphher.task_changed"  # true if the observation after the step shows another task
 STEP_COST = "graphher.step_cost"  # what the step costs under every goal

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from graphher_cli.errors import UsageError
 from graphher_cli.spaces.hetero import HeteroGraph
 from graphher_cli.spaces.records import RecordSpace
+from graphher_cli.spaces.tasks import TaskIndex
 
 
 def _bound(values: np.ndarray) -> Any:
@@ -24,6 +25,8 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
         case spaces.Box():
             bounds = {"low": _bound(space.low), "high": _bound(space.high)}
             return {"type": "Box", **bounds, "shape": list(space.shape), "dtype": str(space.dtype)}
+        case TaskIndex():
+            return {"type": "TaskIndex", "names": space.names, "nesting": space.nesting}
         case spaces.Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
         case spaces.MultiDiscrete():
@@ -54,6 +57,8 @@ def space_from_json(data: dict[str, Any]) -> Any:
         case "Box":
             low, high = (np.full(data["shape"], data[end], data["dtype"]) for end in ("low", "high"))
             return spaces.Box(low, high, dtype=np.dtype(data["dtype"]).type)
+        case "TaskIndex":
+            return TaskIndex(data["names"], data["nesting"])
         case "Discrete":
             return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
         case "MultiDiscrete":

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from graphher_cli.config import constructors
 from graphher_cli.config.capabilities import BUFFERS, POLICIES
-from graphher_cli.config.environment import build_env
+from graphher_cli.config.environment import build_env, build_tasks
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.adapter import AdaptedEnv, interface_for
 from graphher_cli.envs.goal_wrapper import charge_early_endings
@@ -21,9 +21,11 @@ from graphher_cli.envs.outcomes import OutcomeRecorder, SuccessRule
 from graphher_cli.envs.seeding import TRAINING, SeededEpisodes
 from graphher_cli.envs.timing import TrainingLimit, with_repeat
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
+from graphher_cli.envs.vector.task_tracker import TaskTracker, held_tasks
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import EntityGraph, Normalise, Pipeline, RelaySlots, build_pipeline
+from graphher_cli.pipelines.task_code import TaskCode
 from graphher_cli.spaces.graphs import has_graph
 from graphher_cli.training.callbacks import CollectingLogger
 from graphher_cli.training.curriculum import StagedEnv, stage_env
@@ -58,6 +60,8 @@ def build_interface(settings: Settings, env: gymnasium.Env, *, rescale: bool, re
 def build_input_pipeline(settings: Settings, interface: EnvInterface, env: gymnasium.Env) -> Pipeline:
     """The policy's input pipeline. For a graph policy on a flat env, it gains the env's `entity_graph`."""
     pipeline = build_pipeline(settings.pipeline.input, "input")
+    if settings.env.task_names and not any(isinstance(piece, TaskCode) for piece in pipeline.leaves()):
+        pipeline.append(TaskCode(), "task_code")
     pipeline.bind(env)
     may_add_graph = POLICIES[settings.policy.name].reads_graphs and settings.env.entity_graph
     if may_add_graph and not _gives_graph(pipeline, interface.observation_space):
@@ -105,7 +109,7 @@ def build_envs(
     settings: Settings, interface: EnvInterface, rule: SuccessRule, first: LentEnv | None = None
 ) -> EpisodeTracker:
     """The training envs, in this process or in workers. If `first` is given, env 0 is that one."""
-    variants = settings.env.per_env_kwargs or [{}]
+    variants, names = settings.env.per_env_kwargs or [{}], settings.env.task_names
     # A hindsight buffer makes early endings costly itself, under every goal.
     gamma = None if BUFFERS[settings.buffer.name].hindsight else settings.algo.gamma
 
@@ -115,28 +119,33 @@ def build_envs(
             env: gymnasium.Env = first
         elif settings.curriculum:
             env = StagedEnv(partial(stage_env, settings, kwargs))
+        elif names:
+            env = build_tasks(settings.env, held_tasks(names, settings.n_envs, index), settings.seed, **kwargs)
         else:
             env = build_env(settings.env, settings.seed, **kwargs)
         keys, limit = settings.log.info_keys, settings.env.training_episode_steps
         return wrap_for_training(env, interface, rule, settings.seed, index, TRAINING, keys, gamma, limit)
 
     vectorise = SharedMemoryVecEnv if settings.workers else RecordVecEnv
-    return EpisodeTracker(vectorise([partial(build, index) for index in range(settings.n_envs)]))
+    envs = vectorise([partial(build, index) for index in range(settings.n_envs)])
+    return TaskTracker(envs, names) if names else EpisodeTracker(envs)
+
+
+def relabels_in_own_env(settings: Settings) -> bool:
+    """Whether hindsight needs an env beside those that train: a worker is slow to ask, and may lack some tasks."""
+    return BUFFERS[settings.buffer.name].hindsight and (settings.workers or bool(settings.env.task_names))
 
 
 def build_model(
     settings: Settings, envs: VecEnv, input_pipeline: Pipeline, device: str, local_env: gymnasium.Env | None = None
 ) -> Any:
-    """The algorithm, with its policy and its buffer.
-
-    With workers, hindsight takes its rewards from `local_env`, since a round trip for each would be slow.
-    """
+    """The algorithm, with its policy and its buffer. Hindsight may need `local_env` for its rewards."""
     algorithm = constructors.algorithm_constructor(settings.algo, settings.n_envs, envs.action_space)
     policy = constructors.policy_constructor(
         constructors.policy_recipe(settings.policy, settings.algo), trust_code=True
     )
     buffer = constructors.buffer_constructor(settings.buffer, settings.env.success_key)
-    if BUFFERS[settings.buffer.name].hindsight and isinstance(envs.unwrapped, SharedMemoryVecEnv):
+    if local_env is not None and relabels_in_own_env(settings):
         buffer.arguments["env"] = local_env
     kind = "rollout" if settings.on_policy else "replay"
     model = algorithm.cls(

@@ -34,8 +34,8 @@ from graphher_cli.pipelines.spec import UntrainedPiece
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.scenes.scene import Scene
 from graphher_cli.spaces.keys import KeyClash
-from graphher_cli.training import dry_run, memory
-from graphher_cli.training.building import build_input_pipeline, build_interface, build_model
+from graphher_cli.training import dry_run, memory, task_inspection
+from graphher_cli.training.building import build_input_pipeline, build_interface, build_model, relabels_in_own_env
 from graphher_cli.training.callbacks import check_callbacks
 from graphher_cli.training.console import say, warn
 from graphher_cli.training.curriculum import stage_env
@@ -86,6 +86,7 @@ class CheckedRun:
     device: str
     initial_weights: dict[str, Any] | None
     demonstrations: Demonstrations | None
+    task_probes: list[Probe]  # Those of `env.tasks`, unless the run is resuming.
 
 
 @contextlib.contextmanager
@@ -100,11 +101,15 @@ def check(run: Draft | Settings, open_env: OpenEnv | None = None, resuming: bool
             plan = read_spaces(run, open_env)
             planned, parts = accept(run, plan, open_env)
             _announce(planned, open_env, most_scene_steps(plan.scene, run.chosen(plan.facts)))
-            run = run.with_goal(settled_goal(planned.env, open_env(planned.env, planned.seed)))
-            settings, search = settle(run, plan, open_env)
+            if planned.env.task_names:
+                run, settings, search = task_inspection.settle_tasks(run, plan, open_env)
+            else:
+                run = run.with_goal(settled_goal(planned.env, open_env(planned.env, planned.seed)))
+                settings, search = settle(run, plan, open_env)
             if parts is None or settings != planned:
                 _check_arguments(run, plan, search.scene)
                 parts = _build(settings, open_env, resuming)
+            task_inspection.check_scene_in_other_envs(settings, run.chosen(plan.facts))
         else:
             parts, search = _build(run, open_env, resuming), SceneSearch()
             _announce(run, open_env, 0)
@@ -135,8 +140,10 @@ def accept(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Settings, Parts
 
 def _announce(settings: Settings, open_env: OpenEnv, scene_steps: int) -> None:
     env = open_env(settings.env, settings.seed)
-    steps = scene_steps + most_probe_steps(env, settings.eval.max_steps) + dry_run.MOST_STEPS + SHARING_TEST_STEPS
-    steps += goal_steps(settings.env)
+    tasks = [settings.env.of_task(name) for name in settings.env.task_names]
+    scene_steps *= 2 * len(tasks) or 1 + len(task_inspection.other_kwargs(settings))  # A task may be tried twice.
+    steps = scene_steps + (1 + len(tasks)) * most_probe_steps(env, settings.eval.max_steps)
+    steps += dry_run.MOST_STEPS + SHARING_TEST_STEPS + sum(map(goal_steps, tasks or [settings.env]))
     if settings.demos.source is not None and not has_own_copy(settings):
         steps += steps_to_fit(settings.demos.source, env)
     for_scene = f", {scene_steps:,} of them for the scene (scene=null takes none)" * bool(scene_steps)
@@ -144,8 +151,8 @@ def _announce(settings: Settings, open_env: OpenEnv, scene_steps: int) -> None:
 
 
 def _keeps_env(settings: Settings) -> bool:
-    """Whether the env goes on to serve for evaluation, or for hindsight's rewards while the others are in workers."""
-    return bool(settings.eval.episodes) or (settings.workers and BUFFERS[settings.buffer.name].hindsight)
+    """Whether the env goes on to serve for evaluation, or for hindsight's rewards if the training envs cannot."""
+    return bool(settings.eval.episodes) or relabels_in_own_env(settings)
 
 
 @contextlib.contextmanager
@@ -181,6 +188,7 @@ def _check_options(settings: Settings, resuming: bool) -> None:
             f"{algorithm.__name__} overrides learn, which a run never calls. "
             "Move that code into start_learning, collect or update."
         )
+    task_inspection.check_task_options(settings)
     check_demo_options(settings)
     if settings.eval.video and not (settings.eval.episodes or resuming):
         raise UsageError("eval.video records evaluations, and eval.episodes=0 leaves none. Change one of them.")
@@ -221,6 +229,7 @@ def _build(settings: Settings, open_env: OpenEnv, resuming: bool) -> Parts:
 
 def _try_training(parts: Parts, open_env: OpenEnv, search: SceneSearch, resuming: bool) -> CheckedRun:
     settings, interface, pipeline, model, weights = parts
+    probes = [] if resuming else task_inspection.probe_tasks(settings, open_env(settings.env, settings.seed), interface)
     task, probed = inspect_task(settings, open_env(settings.env, settings.seed), interface, search, resuming)
     env, probe, rule = task.env, task.probe, task.rule
     size = memory.buffer_size(settings, probe.step_bytes)
@@ -238,7 +247,7 @@ def _try_training(parts: Parts, open_env: OpenEnv, search: SceneSearch, resuming
     device = choose_device(settings.device, lambda: dry_run.multiply_adds_per_sample(model) * batch_size)
     if device != "cpu":
         try_out(build_model(settings, trial_envs(env, interface, rule), pipeline, device))
-    return CheckedRun(settings, task, pipeline, size, updates, device, weights, demonstrations)
+    return CheckedRun(settings, task, pipeline, size, updates, device, weights, demonstrations, probes)
 
 
 def _rescales_actions(settings: Settings, resuming: bool, source: dict[str, Any] | None) -> bool:

@@ -78,6 +78,7 @@ def settings_for(folder: RunFolder, stored: Settings, draft: Draft, facts: Space
 
     The run keeps the scene and the mask that its inspection found, so that no step is needed.
     """
+    draft = draft.with_task_goals({name: stored.env.of_task(name).goal for name in stored.env.task_names})
     asked = draft.chosen(facts).get("scene")
     if asked == AUTO and not stored.on_policy:
         if not folder.read_info()["scene_auto"]:

@@ -171,7 +171,7 @@ class Evaluator:
         play = partial(
             evaluation.play, self._agent, rule=self._task.rule, episodes=episodes, seed=seed,
             max_steps=settings.eval.max_steps, info_keys=settings.log.info_keys, stop=stop,
-            behaviour=Behaviour(self._agent, settings.scene),
+            behaviour=Behaviour(self._agent, settings.scene), tasks=settings.env.task_names,
         )  # fmt: skip
         with rng_kept():
             outcomes = play(self._task.env, workers=self._workers)
@@ -179,7 +179,9 @@ class Evaluator:
             if settings.eval.sampled:
                 variants["sampled"] = play(self._task.env, deterministic=False)
             if self._records_video and not stop():
-                self._record_video(step, lambda env, draw: play(env, episodes=1, on_step=draw))
+                self._record_video(
+                    step, lambda env, draw: play(env, episodes=1, on_step=draw, tasks=settings.env.task_names[:1])
+                )
         self.seconds += time.perf_counter() - started
         if stop():
             self._folder.video_path(step).unlink(missing_ok=True)
@@ -210,10 +212,9 @@ class Evaluator:
         if _is_best(result, self.best):
             self.best, self._best_model = self.last, played.model
             self._folder.save_model("best", played.model)
-        say(f"step {self.step:,}: {evaluation.describe(result, keys)}")
-        for name, variant in variants.items():
-            say(f"  {name}: {evaluation.describe(variant, keys)}")
-        results = {"eval": result} | {f"eval/{name}": variant for name, variant in variants.items()}
+        parts = result.get("tasks", {}) | variants
+        say(f"step {self.step:,}: {evaluation.describe(result, keys)}{evaluation.describe_parts(parts, keys)}")
+        results = {"eval": result} | {f"eval/{name}": part for name, part in parts.items()}
         return {f"{prefix}/{name}": one.get(name) for prefix, one in results.items() for name in (*SCORES, *keys)}
 
     def saved_model(self) -> dict[str, Any]:

@@ -149,7 +149,7 @@ def inspect_task(
 def success_rule(settings: Settings, env: gymnasium.Env, info_keys: Collection[str] = ()) -> SuccessRule:
     """How episodes are judged, given the keys that the env's infos have shown."""
     # `env.goal` adds `is_success` to an env that lacks it, so there a `success` is the env's own flag and wins.
-    usual = SUCCESS_KEYS[::-1] if settings.env.goal else SUCCESS_KEYS
+    usual = SUCCESS_KEYS[::-1] if settings.env.goal and not settings.env.task_names else SUCCESS_KEYS
     key = settings.env.success_key or next((name for name in usual if name in info_keys), None)
     return SuccessRule(key, settings.env.success_threshold, env.spec.reward_threshold if env.spec else None)
 

@@ -28,6 +28,7 @@ from graphher_cli.training.inspection import OpenEnv, read_spaces
 from graphher_cli.training.signals import RunSignals
 from graphher_cli.training.status import ending_recorded, new_info
 from graphher_cli.training.summary import summary
+from graphher_cli.training.task_inspection import share_goal_facts
 from graphher_cli.training.trainer import Trainer
 
 
@@ -92,6 +93,7 @@ def _train(
         )
         model = build_model(settings, envs, checked.input_pipeline, checked.device, checked.task.env)
         give_demonstrations(model, checked.demonstrations, settings)
+        share_goal_facts(model, checked.task_probes)
         if checked.initial_weights is not None:
             model.policy.load_state_dict(checked.initial_weights)
         trainer = opened.enter_context(contextlib.closing(Trainer(checked, model, folder, info, checkpoint)))

@@ -26,13 +26,15 @@ def summary(checked: CheckedRun, /, **more: object) -> str:
     settings, interface, contract = checked.settings, checked.task.interface, checked.task.probe.contract
     leaves = interface.observation_space.items()
     lines: dict[str, object] = {
-        "env": f"{settings.env.id} × {settings.n_envs}{' in workers' if settings.workers else ''}",
+        "env": f"{settings.env.id or 'several'} × {settings.n_envs}{' in workers' if settings.workers else ''}",
         "observation": ", ".join(f"{key} ({_shape(leaf)})" for key, leaf in leaves if is_feature(key, leaf)),
         "action": _shape(interface.action_space) + ", masked" * has_action_mask(interface.observation_space),
         "success": checked.task.rule,
     }
     if interface.action_repeat > 1:
         lines["repeat"] = f"each action is held for {interface.action_repeat} env steps, and updates count decisions"
+    if names := settings.env.task_names:
+        lines["tasks"] = ", ".join(names)
     if has_graph(interface.codec.space):
         nodes, edges = (interface.codec.space[key].shape[0] for key in (NODES, LINKS))  # type: ignore[index]
         lines["padding"] = f"up to {nodes} nodes and {edges} edges"
