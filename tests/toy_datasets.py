@@ -13,10 +13,10 @@ from graphher_cli.demos.fitting import fit_dataset
 from graphher_cli.envs.adapter import AdaptedEnv
 
 
-def read(source, env, clip_actions=False, **options):
+def read(source, env, clip_actions=False, keys=None, **options):
     """The episodes as a run in `env` would see them."""
     interface = AdaptedEnv(env, **options).interface
-    return list(read_episodes(fit_dataset(source, env, interface, clip_actions), interface))
+    return list(read_episodes(fit_dataset(source, env, interface, clip_actions, keys), interface))
 
 
 def to_goal(observation):

@@ -13,7 +13,7 @@ from graphher_cli.algorithms.cloning import Cloning
 from graphher_cli.algorithms.minibatch import Minibatch
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.demos import write_dataset
-from graphher_cli.demos.dataset import open_dataset
+from graphher_cli.demos.fitting import open_dataset
 from graphher_cli.demos.loading import load_demonstrations
 from graphher_cli.envs.adapter import AdaptedEnv
 

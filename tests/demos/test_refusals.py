@@ -140,7 +140,7 @@ def test_episodes_must_end_where_the_env_ends_them(capsys):
     ("config", "message"),
     [
         (tiny("Point", "rollout", "ppo"), "use buffer=replay or her"),
-        (tiny("Point", "her", "dqn", "demos.cloning=1"), "needs an actor"),
+        (tiny("Point", "her", "dqn", "demos.cloning=1"), "has no actor"),
         (tiny("Point", "her", "sac", "demos.share=0", "demos.pretrain_updates=0"), "nothing learns"),
     ],
 )

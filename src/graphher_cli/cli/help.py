@@ -64,8 +64,9 @@ COMMANDS = {
         ("runs/push", "runs/springs out=springs.gif episodes=1 env.kwargs.n_nodes=20"),
     ),
     "record": Help(
-        "RUN out=DIR [episodes=N] [noise=X] [seed=N] [task=NAME] [model=best|latest] [env.kwargs.X=...]",
-        "Write a run's episodes as a Minari dataset.",
+        "RUN out=DIR [format=minari|lerobot] [episodes=N] [noise=X] [seed=N] [task=NAME] [model=best|latest] "
+        "[env.kwargs.X=...]",
+        "Write a run's episodes as a Minari or LeRobot dataset.",
         "Plays 100 episodes. noise is a standard deviation for continuous actions, on a scale of -1 to 1, and\n"
         "the chance of a random action for discrete ones. Another run learns from them with demos.source=DIR.\n"
         "Needs: pip install '.[demos]'",

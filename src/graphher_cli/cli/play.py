@@ -110,6 +110,7 @@ class RecordOptions(PlayOptions):
     out: str | None = None
     episodes: Episodes = 100
     noise: NonNegativeFloat = 0.0
+    format: Literal["minari", "lerobot"] = "minari"
 
 
 def record(arguments: list[str]) -> None:
@@ -124,7 +125,7 @@ def record(arguments: list[str]) -> None:
     from graphher_cli.demos import recording
 
     saved, out = SavedRun(path, options.model, config, options.task), Path(options.out).expanduser()
-    outcomes = recording.record(saved, out, options.episodes, options.noise, options.seed)
+    outcomes = recording.record(saved, out, options.episodes, options.noise, options.seed, options.format)
     print_result(f"Policy of step {saved.step:,}: {evaluation.describe(evaluation.summarise(outcomes))}")
     print_result(f"Dataset of {sum(outcome['length'] for outcome in outcomes):,} steps: {out}")
 

@@ -204,7 +204,12 @@ class PipelineSettings(Section):
 class DemoSettings(Section):
     """`demos`: the demonstrations to learn from, and how."""
 
-    source: Annotated[str, Field(min_length=1)] | None = setting(None, "A Minari dataset's folder, or its local id.")
+    source: Annotated[str, Field(min_length=1)] | None = setting(
+        None, "A Minari or LeRobot dataset's folder, a local Minari id, or an OGBench `.npz` file."
+    )
+    keys: dict[str, str | list[str]] = setting(
+        {}, "For a key of the observation, `action`, `reward` or `success`: its columns in a LeRobot or OGBench file."
+    )
     clip_actions: bool = setting(False, "Clips demonstrated actions to the env's range, instead of refusing them.")
     share: Share = setting(0.25, "The share of each batch that is demonstrated.")
     cloning: NonNegativeFloat | None = setting(

@@ -1,4 +1,4 @@
-"""Episodes as Minari datasets: reading them as demonstrations, and recording them."""
+"""Datasets in Minari's, LeRobot's and OGBench's formats: reading them as demonstrations, and recording them."""
 
 from graphher_cli.demos.writing import write_dataset
 

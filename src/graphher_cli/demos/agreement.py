@@ -205,9 +205,9 @@ def _require_unspoilt_pictures(replays: Sequence[RawEpisode]) -> None:
         lost, signal = errors.var(axes).mean(), frames.var(axes).mean()
         if lost > JPEG_LOSS * signal:
             raise Misfit(
-                f"{key_name('observations', path)} was stored as JPEG, which changes {min(lost / signal, 1):.0%} of "
-                "the variance of this env's frames. Record it with graphher_cli.demos.write_dataset, or give Minari's "
-                "collector jpeg_encoding=False."
+                f"{key_name('observations', path)} was stored as JPEG or video, which changes "
+                f"{min(lost / signal, 1):.0%} of the variance of this env's frames. Record it with "
+                "graphher_cli.demos.write_dataset, or give Minari's collector jpeg_encoding=False."
             )
 
 

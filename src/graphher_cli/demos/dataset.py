@@ -1,12 +1,10 @@
-"""A dataset in the form that all later steps take, and the reader of Minari's format.
-
-A reader for another format is a function that returns a `Dataset`. Nothing is downloaded, and the env that a dataset
-names is never built.
-"""
+"""A dataset in the form that all later steps take, whatever its format, and the errors that name its faults."""
 
 import contextlib
 import importlib
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -24,7 +22,6 @@ from graphher_cli.spaces.values import LEAF_TYPES
 SAME_ENV = "Record it in the env that the run trains in, with the same kwargs."
 RECORD_AGAIN = "Record the episode again, or remove it."
 NUMBER = spaces.Box(-np.inf, np.inf, ())
-EPISODES_PER_READ = 64  # The file is opened again after these, since HDF5's caches grow for as long as it is open.
 
 
 class RawEpisode(NamedTuple):
@@ -65,8 +62,12 @@ class Dataset:
     n_episodes: int
     n_steps: int
     read: Callable[[Sequence[int]], Iterator[RawEpisode]]  # the episodes with these numbers
-    with_seed: Callable[[RawEpisode], RawEpisode]  # It adds what `reset` was given, which only replays need.
-    jpeg: bool = False  # whether its pictures were stored as JPEG
+    # It adds what `reset` was given, which only replays need.
+    with_seed: Callable[[RawEpisode], RawEpisode] = lambda episode: episode
+    jpeg: bool = False  # whether its pictures were stored with loss, as JPEG or video
+    sequential: bool = False  # whether reading an episode costs as much as reading all before it
+    has_rewards: bool = True  # Otherwise they are zeros, and the env's `compute_reward` must replace them.
+    has_endings: bool = True  # Otherwise no step is terminal, even one that the env would have ended.
     env_episodes: Sequence[RawEpisode] = ()  # what the env itself gave when it was compared with the dataset
 
     def __iter__(self) -> Iterator[RawEpisode]:
@@ -98,106 +99,20 @@ def require_all(
         raise Misfit(f"{key} holds {values[first]:.6g} at step {step}, {problem}. {fix or RECORD_AGAIN}")
 
 
-def import_minari() -> Any:
-    """The `minari` package, once it is known to be installed together with its HDF5 storage."""
-    try:
-        importlib.import_module("h5py")
-        return importlib.import_module("minari")
-    except ImportError as error:
-        raise UsageError(f"Datasets need Minari ({error}). Install it with: pip install '.[demos]'") from error
-
-
-def minari_store() -> Path:
-    """The folder in which Minari looks datasets up by their id."""
-    return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser()
-
-
-def open_dataset(source: str) -> Dataset:
-    """The Minari dataset in the folder `source`, or else with that id. A fault in its files is a `UsageError`."""
-    folder, storages = _data_folder(source), import_minari().dataset.minari_storage
-    with naming(source), _reading("'metadata.json'"):
-        metadata = storages.MinariStorage.read_raw_metadata(folder)
-        if missing := {"observation_space", "action_space"} - metadata.keys():
-            raise Misfit(
-                f"'metadata.json' has no {min(missing)}, and finding it would import the code that the dataset "
-                "names. Write the dataset again with a current Minari."
-            )
-        storage = storages.MinariStorage.read(folder)
-        n_episodes, n_steps = int(metadata["total_episodes"]), int(metadata["total_steps"])
-        if min(n_episodes, n_steps) <= 0:
-            raise Misfit("it has no episodes. Record some first.")
-    observed, acted = storage.observation_space, storage.action_space
-    if "jpeg_encoding" not in metadata:
-        # Minari takes such a dataset's pictures for JPEG, although its earlier releases stored them raw.
-        try:
-            list(storage.get_episodes([0]))
-        except Exception:
-            storage = type(storage)(folder, observed, acted, jpeg_encoding=False)
-
-    def read(numbers: Sequence[int]) -> Iterator[RawEpisode]:
-        for first in range(0, len(numbers), EPISODES_PER_READ):
-            part = numbers[first : first + EPISODES_PER_READ]
-            stored = iter(storage.get_episodes(part))
-            for number in part:
-                with naming(source), _reading(f"episode {number}"):
-                    arrays = next(stored)
-                with naming(source, number):
-                    episode = _checked_episode(arrays, observed, acted)
-                yield episode._replace(number=number)
-
-    def with_seed(episode: RawEpisode) -> RawEpisode:
-        with _reading(f"episode {episode.number}"):
-            (reset,) = storage.get_episode_metadata([episode.number])
-        return episode._replace(seed=reset.get("seed"), options=reset.get("options"))
-
-    jpeg = storage.jpeg_encoding and any(storages.is_image_space(leaf) for _, leaf in leaf_spaces(observed))
-    return Dataset(source, observed, acted, n_episodes, n_steps, read, with_seed, jpeg)
-
-
-def _data_folder(source: str) -> Path:
-    given, store = Path(source).expanduser(), minari_store()
-    for folder in (given / "data", given, store / source / "data"):
-        if os.path.isfile(folder / "metadata.json"):  # noqa: PTH113, as Path raises for a name that is too long
-            return folder
-    raise UsageError(
-        f"demos.source '{source}' is neither a folder with a data/metadata.json nor a dataset in '{store}'. "
-        "Correct the path. Nothing is downloaded: to fetch a public dataset, run `minari download ID` first."
-    )
-
-
 @contextlib.contextmanager
-def _reading(part: str) -> Iterator[None]:
+def reading(part: str) -> Iterator[None]:
+    """Turns whatever reading this part of a dataset raises into a `Misfit`."""
     try:
         yield
     except Misfit:
         raise
-    except ImportError as error:  # Minari says which package this storage format needs.
+    except ImportError as error:  # Minari says which package its storage format needs.
         raise Misfit(str(error)) from error
-    except Exception as error:  # Minari, h5py and json raise many kinds of error on bad bytes.
+    except Exception as error:  # Each library raises many kinds of error on bad bytes.
         raise Misfit(f"{part} cannot be read ({brief(error)}). Restore it, or record it again.") from error
 
 
-def _checked_episode(stored: dict[str, Any], observed: spaces.Space, acted: spaces.Space) -> RawEpisode:
-    """Minari's dict of one episode, once its arrays agree with each other and with the dataset's spaces."""
-    if not (length := np.size(stored["rewards"])):
-        raise Misfit(f"'rewards' is empty. {RECORD_AGAIN}")
-    rewards, terminated, truncated = (  # Some envs give each reward as an array of one value.
-        _checked_leaves(key, NUMBER, np.ravel(stored[key]), length)[()]
-        for key in ("rewards", "terminations", "truncations")
-    )
-    ended = terminated[:-1]
-    require_all(ended == 0, ended, "'terminations'", "and yet the episode goes on", fix="End it at that step.")
-    return RawEpisode(
-        _checked_leaves("observations", observed, stored["observations"], length + 1),
-        _checked_leaves("actions", acted, stored["actions"], length),
-        rewards.astype(float),
-        terminated.astype(bool),
-        truncated.astype(bool),
-        stored["infos"] or {},
-    )
-
-
-def _checked_leaves(root: str, space: spaces.Space, nested: Any, count: int) -> Leaves:
+def checked_leaves(root: str, space: spaces.Space, nested: Any, count: int) -> Leaves:
     """The arrays by their paths. Each must hold `count` values of its leaf."""
     leaves = {}
     for path, leaf in leaf_spaces(space):
@@ -211,8 +126,8 @@ def _checked_leaves(root: str, space: spaces.Space, nested: Any, count: int) -> 
         expected = (count, *(leaf.shape or ()))
         if values.shape != expected or values.dtype.kind not in "biuf":
             raise Misfit(
-                f"{key} holds {values.dtype} of shape {values.shape}, where the dataset's spaces and rewards ask for "
-                f"numbers of shape {expected}. {RECORD_AGAIN}"
+                f"{key} holds {values.dtype} of shape {values.shape}, where the spaces and the episode's length ask "
+                f"for numbers of shape {expected}. {RECORD_AGAIN}"
             )
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
             low, high = bounds(leaf)
@@ -220,3 +135,31 @@ def _checked_leaves(root: str, space: spaces.Space, nested: Any, count: int) -> 
         elif root != "observations":  # An env piece may clip an observed infinity.
             require_all(np.isfinite(values), values, key, "which is no finite number")
     return leaves
+
+
+def optional_module(name: str) -> Any:
+    """A module of the `demos` extra."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(f"This dataset needs {name} ({error}). Install it with: pip install '.[demos]'") from error
+
+
+@contextlib.contextmanager
+def new_folders(out: Path, *names: str) -> Iterator[Path]:
+    """Gives a hidden folder, whose folders of these names move to `out` if all goes well. A bad `out` is refused."""
+    if taken := [name for name in names if os.path.lexists(out / name)]:
+        raise UsageError(
+            f"'{out}' already has a '{taken[0]}' in it, which is never overwritten. Choose another folder."
+        )
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(".partial", ".", out))
+    except OSError as error:
+        raise UsageError(f"Cannot write to '{out}': {error.strerror}. Choose another folder.") from None
+    try:
+        yield scratch.absolute()  # Minari finds a dataset's size only from an absolute path.
+        for name in names:
+            (scratch / name).rename(out / name)
+    finally:
+        shutil.rmtree(scratch)

@@ -4,6 +4,8 @@ A dataset may have been recorded below any of the env's wrappers. Its episodes t
 """
 
 import copy
+import os
+import pathlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,8 +16,9 @@ import numpy as np
 from gymnasium import spaces
 
 from graphher_cli.demos import agreement
-from graphher_cli.demos.dataset import SAME_ENV, Dataset, Misfit, RawEpisode, naming, open_dataset
+from graphher_cli.demos.dataset import SAME_ENV, Dataset, Misfit, RawEpisode, naming
 from graphher_cli.demos.episodes import given_action_space, read_episodes, row_bounds
+from graphher_cli.demos.frames import Frames, Keys, as_dataset, require_known
 from graphher_cli.demos.layout import (
     LENGTH,
     ROWS,
@@ -27,34 +30,53 @@ from graphher_cli.demos.layout import (
     unpack,
     unpack_infos,
 )
+from graphher_cli.demos.lerobot_reader import open_lerobot
+from graphher_cli.demos.minari_files import open_minari
+from graphher_cli.demos.ogbench_reader import open_ogbench
 from graphher_cli.demos.writing import STOP, play
+from graphher_cli.envs.goal_wrapper import has_goals
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import CHOICES, MASKS, ObservedMask
 from graphher_cli.errors import UsageError, brief
+from graphher_cli.goals.calls import Facts, GoalCalls, Query
+from graphher_cli.goals.functions import Goals, goal_functions
 from graphher_cli.spaces.codec import Path, contains_graph, row_features
 from graphher_cli.spaces.graphs import Rows, row_shape
-from graphher_cli.spaces.keys import MASK, OBSERVATION
+from graphher_cli.spaces.keys import GOAL_KEYS, MASK, OBSERVATION
 from graphher_cli.spaces.records import RecordSpace
 from graphher_cli.spaces.values import LEAF_TYPES
 
-SAMPLED_EPISODES = 32  # These are compared with the env. They are spread evenly over the dataset.
+SAMPLED_EPISODES = 32  # These are compared with the env. They are spread over it, or are its first.
 # What `gymnasium.make` adds changes no value, so a dataset is the same on either side of it.
 TRANSPARENT = (gymnasium.wrappers.TimeLimit, gymnasium.wrappers.OrderEnforcing, gymnasium.wrappers.PassiveEnvChecker)
+
+
+def open_dataset(source: str) -> Dataset | Frames:
+    """Opens a dataset by its format's reader. A fault in its files is a `UsageError`."""
+    path = pathlib.Path(source).expanduser()
+    with naming(source):
+        if os.path.isfile(path / "meta/info.json"):  # noqa: PTH113, as Path raises for a name that is too long
+            return open_lerobot(source, path)
+        return open_ogbench(source, path) if path.suffix == ".npz" else open_minari(source)
 
 
 def steps_to_fit(source: str, env: gymnasium.Env) -> int:
     """The most steps that `env` takes for this dataset before training."""
     dataset = open_dataset(source)
-    may_need_masks = isinstance(env.action_space, CHOICES) and _lacks_masks(dataset)  # Only a reset would tell.
+    # Only a reset would tell whether the env has masks.
+    may_need_masks = isinstance(env.action_space, CHOICES) and isinstance(dataset, Dataset) and _lacks_masks(dataset)
     return agreement.MAX_STEPS + dataset.n_steps * may_need_masks
 
 
-def fit_dataset(source: str, env: gymnasium.Env, interface: EnvInterface, clip_actions: bool = False) -> Dataset:
+def fit_dataset(
+    source: str, env: gymnasium.Env, interface: EnvInterface, clip_actions: bool = False, keys: Keys | None = None
+) -> Dataset:
     """The dataset as `env` would have given it. Raises `UsageError` if it disagrees with the env's own steps."""
-    stored = open_dataset(source)
     with naming(source):
-        readings = _readings(stored, env, interface, clip_actions)
-    numbers = np.unique(np.linspace(0, stored.n_episodes - 1, SAMPLED_EPISODES).astype(int)).tolist()
+        stored = _as_datasets(open_dataset(source), env, keys or {})
+        readings = [_rewarded(one, env) for each in stored for one in _readings(each, env, interface, clip_actions)]
+    count = min(stored[0].n_episodes, SAMPLED_EPISODES) if stored[0].sequential else stored[0].n_episodes
+    numbers = np.unique(np.linspace(0, count - 1, SAMPLED_EPISODES).astype(int)).tolist()
     # All readings have the same actions, so the same replays serve for each.
     replays, refusals = agreement.Replays(env, interface), []
     for dataset in readings:
@@ -68,6 +90,60 @@ def fit_dataset(source: str, env: gymnasium.Env, interface: EnvInterface, clip_a
         except UsageError as refusal:
             refusals.append(refusal)
     raise refusals[0]
+
+
+def _as_datasets(opened: Dataset | Frames, env: gymnasium.Env, keys: Keys) -> list[Dataset]:
+    """A table of frames as a dataset of each layer of `env` whose spaces its columns can fill, outermost first."""
+    if isinstance(opened, Dataset):
+        if keys:
+            raise Misfit("Minari's datasets have the env's own keys. Leave demos.keys out.")
+        return [opened]
+    require_known(keys, opened, layers := list(_layers(env)))
+    datasets: list[Dataset] = []
+    misfits = []
+    for layer in layers:
+        try:
+            dataset = as_dataset(opened, layer, layer.action_space, keys)
+        except Misfit as misfit:
+            misfits.append(misfit)
+            continue
+        if all(_spaces(dataset) != _spaces(other) for other in datasets):
+            # `env.goal` replaces the rewards, perhaps by a success flag that the table lacks.
+            is_below_goals = has_goals(env) and not has_goals(layer)
+            datasets.append(replace(dataset, has_rewards=False) if is_below_goals else dataset)
+    if not datasets:
+        raise misfits[-1]
+    return datasets
+
+
+def _spaces(dataset: Dataset) -> tuple[spaces.Space, spaces.Space]:
+    return dataset.observation_space, dataset.action_space
+
+
+def _rewarded(dataset: Dataset, env: gymnasium.Env) -> Dataset:
+    """The dataset with the rewards of the env's `compute_reward`, if it has none of its own."""
+    if dataset.has_rewards:
+        return dataset
+    if not (has_goals(env) and env.has_wrapper_attr("compute_reward")):
+        raise Misfit(
+            "it has no rewards, and only a goal env can compute them. Set env.goal, or name their column, as in "
+            "demos.keys='{reward:a}'."
+        )
+    calls = GoalCalls(goal_functions(env), Facts())
+
+    def rewarded(episode: RawEpisode) -> RawEpisode:
+        achieved, desired = (episode.observations[key,] for key in GOAL_KEYS)
+        infos = unpack_infos(episode.infos, len(achieved) - 1) if episode.infos else [{}]
+        query = Query(Goals(achieved[1:]), Goals(desired[:-1]), np.resize(np.array(infos), len(achieved) - 1))
+        try:
+            if calls.facts.episodes < SAMPLED_EPISODES:  # Some steps show whether the function takes batches.
+                calls.facts.episodes += 1
+                calls.inspect(query.take(np.linspace(0, len(achieved) - 2, 4).astype(int)), np.zeros(4))
+            return episode._replace(rewards=calls.rewards(query))
+        except Exception as error:
+            raise Misfit(f"it has no rewards, and the env cannot compute them ({brief(error)}). Add them.") from error
+
+    return dataset.map(rewarded)
 
 
 def _readings(stored: Dataset, env: gymnasium.Env, interface: EnvInterface, clip_actions: bool) -> list[Dataset]:

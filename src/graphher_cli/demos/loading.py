@@ -72,16 +72,18 @@ def load_demonstrations(
                 if contract is None:
                     view.add_episode(episode.observations | _step_columns(episode), _infos(episode, []))
                 else:
-                    _store_with_hindsight(view, episode, contract, env_keys)
+                    _store_with_hindsight(view, episode, contract, env_keys, dataset.has_endings)
             returns.append(episode.rewards.sum())
             steps += len(episode.rewards)
     # With no steps counted, the run's own first episodes are studied as closely as without demonstrations.
-    facts = None if contract is None else view.contract.get_state() | {"steps": 0}
+    facts = (
+        None if contract is None else (view.contract if dataset.has_endings else contract).get_state() | {"steps": 0}
+    )
     return Demonstrations(view.store, steps, np.array(returns, np.float32), facts)
 
 
 def _store_with_hindsight(
-    buffer: HindsightReplayBuffer, episode: Episode, real: GoalContract, env_keys: set[str]
+    buffer: HindsightReplayBuffer, episode: Episode, real: GoalContract, env_keys: set[str], has_endings: bool
 ) -> None:
     needed, flag = real.facts.info_keys, real.facts.success_key
     if missing := [key for key in needed if key in env_keys and key not in episode.infos]:
@@ -97,7 +99,7 @@ def _store_with_hindsight(
     except UsageError as error:
         raise Misfit(str(error)) from error
     buffer.contract.facts.success_key = flag
-    if real.ends_on_success and not buffer.contract.ends_on_success:
+    if has_endings and real.ends_on_success and not buffer.contract.ends_on_success:
         raise Misfit(f"'terminations' is false at the goal, where the env ends its episodes. {SAME_ENV}")
 
 

@@ -1,5 +1,6 @@
 """A stored run's policy as a dataset."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,15 @@ class NoisyPolicy:
     def reset(self) -> None:
         """Forgets the last episode."""
         self._history: dict[str, torch.Tensor] = {}
+        self._age = 0
 
     def __call__(self, observation: Any) -> Any:
+        if self._age % self._interface.action_repeat == 0:
+            self._action = self._decided(observation)
+        self._age += 1
+        return copy.deepcopy(self._action)
+
+    def _decided(self, observation: Any) -> Any:
         arrays = self._interface.observe(
             [observation], Call(episode_start=torch.tensor([False]), history=self._history)
         )
@@ -87,7 +95,9 @@ class _KeptOutcomes(OutcomeRecorder):
         return *result, info
 
 
-def record(saved: SavedRun, out: Path, episodes: int, noise: float = 0.0, seed: int | None = None) -> list[Outcome]:
+def record(
+    saved: SavedRun, out: Path, episodes: int, noise: float = 0.0, seed: int | None = None, format: str = "minari"
+) -> list[Outcome]:
     """Writes the policy's episodes to `out`, and gives their outcomes. No evaluation starts as any of them does."""
     settings, interface = saved.settings, saved.agent.interface
     seed = settings.seed if seed is None else seed
@@ -98,7 +108,9 @@ def record(saved: SavedRun, out: Path, episodes: int, noise: float = 0.0, seed: 
         kept = _KeptOutcomes(gymnasium.wrappers.TimeLimit(env, settings.eval.max_steps) if endless else env, saved.rule)
         actions = given_action_space(interface, env.action_space)
         try:
-            write_dataset(out, kept, policy, episodes, seed, action_space=actions, description=description)
+            write_dataset(
+                out, kept, policy, episodes, seed, action_space=actions, description=description, format=format
+            )
         except UsageError:
             raise
         except Exception as error:

@@ -68,7 +68,7 @@ def checked_demonstrations(
     if has_own_copy(settings):
         return Demonstrations.from_state(RunFolder(str(settings.run_dir)).load_demonstrations(), model.replay_buffer)
     with refusing(lambda cause: f"demos.source '{demos.source}' could not be loaded ({cause})."):
-        dataset = dataset or fit_dataset(demos.source, env, interface, demos.clip_actions)
+        dataset = dataset or fit_dataset(demos.source, env, interface, demos.clip_actions, demos.keys)
         exact = not settings.buffer.options().get("keep_extra_reward")
         check_rewards = reward_check(dataset, interface, env) if exact else None
         if probe.contract is None:  # Hindsight charges for early endings by itself.

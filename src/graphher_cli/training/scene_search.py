@@ -103,7 +103,9 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
         return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
     demos = DemoSettings.checked(config.get("demos") or {}, "demos.")
     if demos.source is not None:
-        dataset = fit_dataset(demos.source, env, trials.env.get_wrapper_attr("interface"), demos.clip_actions)
+        dataset = fit_dataset(
+            demos.source, env, trials.env.get_wrapper_attr("interface"), demos.clip_actions, demos.keys
+        )
     try:
         scene = (dataset and _demonstrated_scene(dataset, trials, reward)) or find_scene(trials, reward)
     except Exception as error:
