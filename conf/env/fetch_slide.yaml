@@ -2,4 +2,5 @@
 defaults: [fetch_push, _self_]
 name: fetch_slide
 id: FetchSlide-v4
-scene: {mirrors: {x: null}, anywhere: false, frame: true} # The goals lie beyond the arm, along x.
+action_repeat: 1 # A strike needs fine timing, which the guided controller lacks too.
+scene: {mirrors: {x: null}, anywhere: false, frame: true, play: false} # The goals lie beyond the arm, along x.

@@ -1,4 +1,7 @@
-"""Tests what a user wrote against real steps: a declared scene, or relay, mirror and frame settings."""
+"""Tests what a user wrote against real steps: a declared scene, or relay, mirror and frame settings.
+
+A claim is refused only if the steps show something else. One that they merely fail to show stands.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,55 +9,142 @@ from typing import Any
 import numpy as np
 
 from graphher_cli.errors import UsageError
-from graphher_cli.finder import controllers
-from graphher_cli.finder.claims import candidate_of, effector_fault, mirror_fault, refutations
-from graphher_cli.finder.effector import Candidate, widened
-from graphher_cli.finder.finding import NoScene, explore, find_scene
-from graphher_cli.finder.fitting import fit_motion
-from graphher_cli.finder.steps import Reward, Trials, measure_workspace, sparse_tolerance
-from graphher_cli.scenes.scene import Scene
+from graphher_cli.finder.describing import (
+    Findings,
+    axis_correlations,
+    described,
+    finger_actions,
+    goals_lie_apart,
+    lifting_action,
+    sparse_tolerance,
+)
+from graphher_cli.finder.effector import Candidate, weigh
+from graphher_cli.finder.finding import Search
+from graphher_cli.finder.fitting import correlation
+from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, RANDOM_TRIALS, SLIGHT
+from graphher_cli.finder.mirrors import mirror_fault, scene_mirror_fault
+from graphher_cli.finder.steering import Box
+from graphher_cli.finder.steps import NoScene, Reward, Trials
+from graphher_cli.scenes.scene import PLANE_AXES, Scene, flat_keys, nested_keys
 from graphher_cli.spaces.keys import ACTION, GOAL_KEYS, OBSERVATION
 
-AIMS = 12
 Arguments = Mapping[str, Any]
+Refutation = tuple[str, str]  # a key of the scene, and what the steps showed instead
+# One who names the effector has chosen these too, if only by leaving them out.
+CHOICES = {"mirrors", "anywhere", "hold", "object.reach", "vertical", "scale", "shift"}
+TOGETHER = [{"effector.actions", "effector.reversed_actions"}, {"object.rotation", "object.yaw", "object.tilt"}]
 
 
-def require_true(scene: Scene, trials: Trials, reward: Reward) -> None:
-    """Pushes the object by the declared effector, and raises a `UsageError` for the first claim that fails."""
-    if scene.effector.stride:
-        return _require_measured(scene, trials)
-    steps = explore(trials)
-    workspace = measure_workspace(steps, reward, scene.vertical)
-    motion = fit_motion(steps, steps.before.columns, steps.after.columns)
-    workspace = workspace._replace(length=max(workspace.length, scene.object.reach or 0) or scene.reach)
-    steering = controllers.Steering(trials, candidate_of(scene), motion, workspace)
-    for _ in range(AIMS if motion.gain[scene.effector.position].any(1).all() else 0):
-        steering.push()
-    faults = list(refutations(scene, trials.steps(), workspace))
-    action, closes = scene.gripper.action, scene.gripper.closes
-    if not faults and action is not None:
-        tries = range(controllers.LIFT_TRIES if scene.dimensions == 3 else 0)
-        if not any(steering.lifts(action, closes) for _ in tries):
-            faults.append(("gripper.action", f"setting action {action} to {closes:+} at the object did not lift it"))
-    measured = sparse_tolerance(reward, steps.before.goal[0], scene.plane[0], 3 * workspace.length)
-    if measured and scene.tolerance and not 0.5 <= scene.tolerance / measured <= 2:
-        faults.append(("tolerance", f"compute_reward changes at a distance of {measured:g}"))
-    for key, fault in faults[:1]:
-        raise UsageError(
-            f"scene.{key} does not hold: {fault}. Correct it, or see what graphher check finds with scene=auto."
-        )
+def checked_scene(scene: Scene, trials: Trials, reward: Reward | None, box: Box | None, complete: bool) -> Scene:
+    """Raises a `UsageError` for the first claim that fails. With `complete`, it adds what the scene leaves out.
+
+    A scene that knows its stride has been measured before, so it is only probed, and gains no more than its `way`.
+    """
+    search = Search(trials, scene, box)
+    declared = search.plain[0]
+    if (explained := search.response.explained[declared.columns]).min() < SLIGHT**2:
+        fault = f"column {declared.columns[explained.argmin()]} does not follow the actions"
+        _refuse("effector.position", fault)
+    findings = search.findings(declared) if scene.effector.stride else search.run()
+    if fault := effector_fault(declared, findings):
+        _refuse("effector.position", fault)
+    findings = search.findings(declared)
+    for refutation in refutations(scene, findings, reward):
+        _refuse(*refutation)
+    if not complete:
+        return scene
+    found = described(findings, reward, scene.keys)
+    wanted = {"way"} if scene.effector.stride else flat_keys(found.as_config()).keys() - CHOICES
+    return completed_by(scene.model_dump(exclude_unset=True), found, wanted)
 
 
-def _require_measured(scene: Scene, trials: Trials) -> None:
-    """A scene that knows its stride needs only a glance at how the actions move the effector."""
-    trials.run_at_random(48, 12)
-    steps = trials.steps()
-    tips = scene.fingertips(steps.before.columns)
-    if fit_motion(steps, tips, scene.fingertips(steps.after.columns)).driven.min() < 0.05:
-        raise UsageError("scene.effector.position does not hold: it does not follow the actions. Correct it.")
-    legs = np.linalg.norm([steps.before.object - tips, steps.before.goal - steps.before.object], axis=2)
-    if scene.way is None:
-        scene.way, scene.found = float(f"{legs.sum(0)[steps.starts].mean():.2g}"), ["way"]
+def _refuse(key: str, fault: str) -> None:
+    raise UsageError(
+        f"scene.{key} does not hold: {fault}. Correct it, or see what graphher check finds with scene=auto."
+    )
+
+
+def completed_by(given: dict[str, Any], found: Scene, wanted: set[str] | None = None) -> Scene:
+    """The scene of the `given` keys, with those of `found` that are `wanted` and that clash with none of them."""
+    own, new, roles = flat_keys(given), flat_keys(found.as_config()), dict[str, list[int]]()
+    for name, columns in found.roles():
+        roles.setdefault(name, []).extend(columns)
+    base = Scene.checked(nested_keys({"effector.position": found.effector.position} | own))
+    taken = {column for _, columns in base.roles() for column in columns}
+    # A column in other units would need a scale, which only one that is found along with the effector may bring.
+    taken |= set() if wanted is None else found.scale.keys() | found.shift.keys()
+    clashes = {key for key, columns in roles.items() if taken.intersection(columns)} - {"effector.position"}
+    clashes |= {key for keys in TOGETHER if keys & own.keys() for key in keys}
+    clashes |= {"gripper.closes"} if own.get("gripper.action", found.gripper.action) != found.gripper.action else set()
+    added = {key: value for key, value in new.items() if key in (wanted or new) and key not in clashes | own.keys()}
+    if "mirrors" in own and wanted is None:
+        own["mirrors"] = new.get("mirrors", {}) | own["mirrors"]
+    return Scene.checked(nested_keys(added | own | {"found": sorted(added.keys() - {"found_in", "in_demonstrations"})}))
+
+
+def effector_fault(candidate: Candidate, findings: Findings) -> str | None:
+    """Why these columns are not the effector's position, if others have proved to be."""
+    own, best = (weigh(one, findings.moves) for one in (candidate, findings.effector))
+    if best.convinces and own.scores.sum() < best.scores.sum() / FACTOR:
+        return f"the columns {findings.effector.columns} explain the object's {len(own.scores)} moves far better"
+    return None
+
+
+def refutations(scene: Scene, findings: Findings, reward: Reward | None) -> Iterator[Refutation]:
+    """The claims that the steps contradict, the most basic first."""
+    steps, seen, effector, gripper = findings.steps, findings.effector.scene.effector, scene.effector, scene.gripper
+    scale, shift = np.transpose([scene.units(column) for column in range(steps.after.columns.shape[1])])
+    values, position, goal = steps.after.columns * scale + shift, steps.after.object, steps.starts.goal[0]
+    if effector.actions:
+        signs = np.where(np.isin(effector.actions, effector.reversed_actions), -1, 1)
+        gain = findings.effector.gain
+        if (gain[range(len(gain)), effector.actions] * signs < CLEAR * np.abs(gain).max(1)).any():
+            fault = f"the actions {seen.actions} move it, and of those {seen.reversed_actions} are reversed"
+            yield "effector.actions", fault if seen.actions else "no single action moves it along each axis"
+    offset = position - values[:, effector.position]
+    for kind, truth, meaning in (("position", position, ""), ("offset", offset, " less the effector")):
+        if claimed := getattr(scene.object, kind):
+            errors = np.abs(values[:, claimed] - truth).mean(0)
+            if errors.max() > SLIGHT * findings.effector.stride:
+                yield (
+                    f"object.{kind}",
+                    f"column {claimed[errors.argmax()]} is {errors.max():.2g} away from the achieved goal{meaning}",
+                )
+    pushed = steps.change.object
+    for role, motions in (("effector", [findings.motion]), ("object", [pushed, pushed - findings.motion])):
+        alike = np.array([axis_correlations(motion, values) for motion in motions])
+        for axis in scene.plane if (vector := getattr(scene, role).velocity) else ():
+            if (c := vector[axis]) is not None and alike[:, axis, c].max() < SLIGHT < CLEAR < np.abs(
+                alike[..., c]
+            ).max():
+                yield f"{role}.velocity", f"column {c} does not rise and fall with its speed along axis {axis}"
+    with_places = np.abs(correlation(steps.change.columns, np.c_[findings.motion, pushed])).max(1)
+    for name, columns in scene.roles():
+        for column in columns if name in ("gripper.position", "object.yaw") and scene.dimensions == 3 else ():
+            if with_places[column] > 1 - EXACT:
+                yield name, f"column {column} moves with the effector or the object"
+    if gripper.action is not None:
+        lifts, worked = lifting_action(findings), {action for action, _, _ in finger_actions(findings)}
+        if lifts and "closes" in gripper.model_fields_set and lifts == (gripper.action, -gripper.closes):
+            yield "gripper.action", f"the object was lifted with action {lifts[0]} at {lifts[1]:+}"
+        elif gripper.position and not (lifts or gripper.action in worked):
+            yield "gripper.action", f"action {gripper.action} does not work the fingers"
+    if reward and scene.hold and (paid := reward(goal, goal)):
+        yield "hold", f"staying at the goal pays {paid:g} a step, so it is not the same as ending there"
+    measured = reward and sparse_tolerance(reward, goal, scene.plane[0], findings.effector.scene.way or 1)
+    if measured and scene.tolerance and not 1 / FACTOR <= scene.tolerance / measured <= FACTOR:
+        yield "tolerance", f"compute_reward changes at a distance of {measured:g}"
+    apart, lopsided = (
+        dict(zip(PLANE_AXES, goals_lie_apart(scene, steps), strict=True)),
+        "the goals lie to one side of where the object starts",
+    )
+    if scene.anywhere and any(apart.values()):
+        yield "anywhere", lopsided
+    for name in (name for name, centre in scene.mirrors.items() if centre is not None):
+        if effector.actions is None:
+            yield f"mirrors.{name}", "a mirror needs effector.actions, to mirror the action as well"
+        elif fault := lopsided if apart[name] else scene_mirror_fault(scene, name, steps):
+            yield f"mirrors.{name}", fault
 
 
 def hand_written_faults(
@@ -62,31 +152,36 @@ def hand_written_faults(
     mirrors: Mapping[str, Arguments],
     frames: Mapping[str, Arguments],
     trials: Trials,
-    reward: Reward | None,
+    pushes: bool,
     widths: Mapping[str, int],
 ) -> Iterator[str]:
     """A sentence for each setting that real steps contradict. `mirrors` and `frames` are by their config keys.
 
-    Without `reward` no scene is looked for, and only the mirrors are tested.
+    Unless the task `pushes` an object, no scene is looked for, and only the mirrors are tested.
     """
     try:
-        scene = find_scene(trials, reward) if reward and (relay or frames) else None
+        findings = Search(trials).run() if pushes and (relay or frames) else None
     except NoScene:
-        scene = None
-    steps = explore(trials)
+        findings = None
+    for _ in range(RANDOM_TRIALS if mirrors else 0):
+        trials.run(lambda _: trials.rng.uniform(-1, 1, (RANDOM_TRIALS, trials.n_actions)), repeat=2)
     starts = dict(zip(widths, np.cumsum([0, *widths.values()]).tolist(), strict=False))
-    if scene and reward and relay and (key := relay.get("key", OBSERVATION)) in starts:
-        columns = tuple(starts[key] + index for index in relay["effector"])
-        candidate = Candidate(columns, (1.0,) * len(columns), (0.0,) * len(columns))
-        if fault := effector_fault(candidate, steps, widened(measure_workspace(steps, reward), candidate, steps)):
-            yield f"buffer.relay.effector is not the effector's position: {fault}. {scene.effector.position} is."
+    if findings and relay and (key := relay.get("key", OBSERVATION)) in starts:
+        found = findings.effector
+        candidate = Candidate(
+            [(starts[key] + index, 1, 0) for index in relay["effector"]], found.response, found.starts
+        )
+        if effector_fault(candidate, findings):
+            yield f"buffer.relay.effector is not the effector's position: {found.columns} is."
     for name, mirror in mirrors.items():
         keys = {key for part in ("negate", "positions", "swap") for key in mirror.get(part) or ()}
-        if keys <= {*widths, *GOAL_KEYS, ACTION} and (fault := mirror_fault(mirror, steps, widths)):
+        if keys <= {*widths, *GOAL_KEYS, ACTION} and (fault := mirror_fault(mirror, trials.steps(), widths)):
             yield f"{name} is no symmetry of this env: {fault}."
-    for name, frame in frames.items() if scene else ():
-        assert scene is not None
-        yield from (f"{name} {fault}." for fault in _frame_faults(frame, scene, starts))
+    if findings and frames:
+        scene = described(findings, None, trials.keys)
+        yield from (
+            f"{name} {fault}." for name, frame in frames.items() for fault in _frame_faults(frame, scene, starts)
+        )
 
 
 def _frame_faults(frame: Arguments, scene: Scene, starts: Mapping[str, int]) -> Iterator[str]:

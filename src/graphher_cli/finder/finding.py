@@ -1,185 +1,188 @@
 """Finds a scene from a goal env's public interface: `reset`, `step` and `compute_reward`."""
 
 from collections import Counter
-from itertools import product
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle, product
 
 import numpy as np
 
-from graphher_cli.finder import controllers
-from graphher_cli.finder.claims import without_refuted
-from graphher_cli.finder.columns import ColumnRoles, describes_the_surroundings
-from graphher_cli.finder.effector import (
-    MIN_PUSHES_TO_FIT,
-    Candidate,
-    calibrated,
-    fitted_candidate,
-    idle_actions,
-    moving_actions,
-    plain_candidates,
-    position_columns,
-    weigh,
-    widened,
+from graphher_cli.finder.describing import Findings, described, finger_actions, lifting_action
+from graphher_cli.finder.effector import Candidate, calibrated, candidates, has_own_action, movable_columns, weigh
+from graphher_cli.finder.fitting import Response, Rest, fit_response, norm
+from graphher_cli.finder.limits import (
+    CLEAR,
+    ENOUGH_STEPS,
+    ENOUGH_TOUCHES,
+    FACTOR,
+    FEWEST_TOUCHES,
+    GENTLE,
+    SLIGHT,
+    TOUCHES_TO_CALIBRATE,
+    TRIES,
 )
-from graphher_cli.finder.fitting import fit_motion
-from graphher_cli.finder.steps import Reward, Steps, Trials, Workspace, measure_workspace
-from graphher_cli.scenes.scene import PLANE_AXES, Gripper, Scene, rounded
-
-GLANCE_STEPS = 45  # enough to see that the actions move the goal itself
-ENOUGH_HITS = 16  # pushes, which the object's own columns need in order to show what they are
-HITS_TO_CALIBRATE = 32  # for a fitted candidate, as far as they fit into `CALIBRATING_STEPS`
-CALIBRATING_STEPS = 850  # This leaves some for trying the fingers.
-FEWEST_HITS = 6
-MAX_BLIND_AIMS = 6
-MAX_MISSED_SWEEPS = 5
-FITTING_COST = 1.5  # in score: a fitted candidate has more freedom, so it must do better than a plain one
+from graphher_cli.finder.steering import Box, Steering, probe
+from graphher_cli.finder.steps import NoScene, Reward, Steps, Trials
+from graphher_cli.scenes.controller import GRASP, PUSH
+from graphher_cli.scenes.scene import Scene
 
 
-class NoScene(Exception):
-    """The env has no scene that can be found. The message says why."""
+class Search:
+    """Probes the actions, and then aims at the object by the best candidate so far. Every trial tests all of them.
 
+    A `declared` scene's effector is the first candidate. The trials keep the effector within `box`, once it is known.
+    """
 
-def explore(trials: Trials) -> Steps:
-    """Takes enough random steps to tell what each action does."""
-    trials.run_at_random(60 + 15 * trials.n_actions)
-    return trials.steps()
-
-
-def find_scene(trials: Trials, reward: Reward) -> Scene:
-    """Returns a scene whose claims the trials bear out, or raises `NoScene`."""
-    trials.run_at_random(GLANCE_STEPS)
-    _require_object(trials.steps(), share=0.85)  # So few steps can fit by chance, so the bar is higher.
-    steps = explore(trials)
-    _require_object(steps, share=0.6)
-    workspace = measure_workspace(steps, reward)
-    if not workspace.length:
-        raise NoScene("the goal is always where the object starts")
-    search = _EffectorSearch(trials, workspace)
-    candidate, steps = search.run(), trials.steps()
-    workspace = search.workspace
-    scene = without_refuted(describe_steps(steps, candidate, workspace, trials.keys), steps, workspace)
-    if scene.dimensions == 3 and (scene.gripper.position or scene.gripper.velocity):
-        _find_grip(scene.gripper, controllers.Steering(trials, candidate, search.motion, workspace))
-    return scene.model_copy(update={"found_in": len(trials)})
-
-
-def _find_grip(gripper: Gripper, steering: controllers.Steering) -> None:
-    """Sets the action and the sense that pick the object up, if a few tries of each show one."""
-    for _, action, closes in product(range(controllers.LIFT_TRIES), steering.idle, controllers.SIGNS):
-        if not steering.trials.spent and steering.lifts(action, closes):
-            gripper.action, gripper.closes = action, closes
-            return
-
-
-def _require_object(steps: Steps, share: float) -> None:
-    """Raises `NoScene` if the actions explain this share of the achieved goal's motion along two axes."""
-    motion = fit_motion(steps, steps.before.object, steps.after.object)
-    if ((motion.explained > share) & (motion.driven > 0.4)).sum() >= 2:
-        raise NoScene("the actions move the achieved goal itself, so there is nothing to push")
-
-
-class _EffectorSearch:
-    """Aims at the object by the best candidate so far, or sweeps the table. Every trial adds evidence about all."""
-
-    def __init__(self, trials: Trials, workspace: Workspace) -> None:
-        self.trials, self.workspace, self.steps = trials, workspace, trials.steps()
-        self.motion = fit_motion(self.steps, self.steps.before.columns, self.steps.after.columns)
-        self.movable = position_columns(self.steps, self.motion)
-        self.dimensions = self.steps.before.object.shape[1]
-        if len(self.movable) < self.dimensions:
-            raise NoScene("too few columns follow the actions to be an effector's position")
-        self.plain = plain_candidates(self.movable, self.steps, self.motion, workspace)
-        self.missed_aims: Counter[Candidate | None] = Counter()  # Those by a fitted candidate are under None.
-        self.missed_sweeps = 0  # in a row
-        self.sweeps: list[controllers.Sweep] = []
-
-    @property
-    def pushes(self) -> int:
-        """The number of trials in which the object moved."""
-        return len(self.workspace.pushes(self.steps))
-
-    def run(self) -> Candidate:
-        """Returns a candidate that was next to the object in most pushes, or raises `NoScene`."""
-        while True:
-            if self.plain:
-                self.workspace = widened(self.workspace, self.plain[0], self.steps)
-            best, score = self._best()
-            hits = weigh(best, self.steps, self.workspace).hits if best else 0
-            fitted = best not in self.plain
-            enough = HITS_TO_CALIBRATE if fitted and len(self.trials) < CALIBRATING_STEPS else ENOUGH_HITS
-            if self.trials.spent or hits >= enough:
+    def __init__(self, trials: Trials, declared: Scene | None = None, box: Box | None = None) -> None:
+        self.trials, self.declared, self.box = trials, declared, box
+        self.rest = Rest.of(self._probe(np.full(trials.n_actions, GENTLE), (1, -1)))
+        amplitude = 0.0
+        for _ in range(TRIES):  # Noise and drift can make gentle probes look too fast.
+            seen = next(
+                (one for one in self.plain[:1] if self.response.explained[one.columns].min() > 1 - SLIGHT), None
+            )
+            if (wanted := seen.scene.action_scale if seen else 1.0) < FACTOR * amplitude:
                 break
-            # Early on, a candidate with no evidence either way is worth a try.
-            early = self.pushes < MIN_PUSHES_TO_FIT and self.missed_aims.total() < MAX_BLIND_AIMS
-            if best and score > (-0.5 if early else 0.5):
-                controllers.Steering(self.trials, best, self.motion, self.workspace).push(along_an_axis=fitted)
-                self.missed_aims[None if fitted else best] += not self._last_trial_pushed()
+            amplitude, spare = wanted, seen.idle if seen else np.zeros(trials.n_actions, bool)
+            self._probe(np.where(spare, 1, amplitude), (1, -1, -1, 1), seen and Steering(trials, seen, box))
+        if self.rest.moving(self.probes).mean() > CLEAR:
+            raise NoScene("the achieved goal never rests, so there is nothing to push")
+        self._misses: Counter[object] = Counter()  # by candidate, and for the fitted ones by the touches so far
+        self._grasps: dict[tuple[int, ...], Iterator[tuple[int, int, int]]] = {}
+        self._like, self._ways = self._in_steps(), list[np.ndarray]()
+
+    def _probe(self, amplitudes: np.ndarray, signs: tuple[int, ...], steering: Steering | None = None) -> Steps:
+        self.probes = probes = probe(self.trials, amplitudes, signs, steering)
+        # One push can look like following, so the object must also move in most steps.
+        follows = fit_response(probes, probes.change.object).explained > 1 - SLIGHT
+        if follows.sum() >= 2 and np.median(norm(probes.change.object)) > SLIGHT * norm(probes.change.object).mean():
+            raise NoScene("the actions move the achieved goal itself, so there is nothing to push")
+        steps, self.response = self.trials.steps(), fit_response(probes, probes.change.columns)
+        self.plain = candidates(steps, self.response, steps.starts)
+        if scene := self.declared:
+            axes = [(c, scene.scale.get(c, 1), scene.shift.get(c, 0)) for c in scene.effector.position]
+            self.plain.insert(0, Candidate(axes, self.response, steps.starts))
+        return probes
+
+    def _in_steps(self) -> Candidate | None:
+        """Columns that each have an action of their own, in units of a step. They serve to sweep the table blindly."""
+        gain, by_action = self.response.gain, dict[int, int]()
+        for column in movable_columns(self.trials.steps(), self.response):
+            if has_own_action(gain[[column]])[0]:
+                by_action.setdefault(int(np.abs(gain[column]).argmax()), column)
+        starts, size = self.trials.steps().starts, self.probes.after.object.shape[1]
+        axes = [(column, 1 / gain[column, action], 0.0) for action, column in list(by_action.items())[:size]]
+        like = Candidate(axes, self.response, starts) if len(axes) == size and self.box is None else None
+        if like:
+            like.scene.way = None  # Its units are not the goal's.
+        return like
+
+    def findings(self, candidate: Candidate) -> Findings:
+        """All that the trials so far have shown, if this is the effector."""
+        steps = self.trials.steps()
+        return Findings(candidate, steps, self.rest.moving(steps), self.probes)
+
+    def run(self) -> Findings:
+        """Looks for a candidate that explains the object's moves, or raises `NoScene`."""
+        while True:
+            steps = self.trials.steps()
+            moves = steps[self.rest.moving(steps)]
+            count = len(set(moves.trial))
+            best = max([*self.plain, *self._fitted(moves)], key=partial(self._merit, moves), default=None)
+            if self.trials.spent or (best and self._is_settled(best, moves)):
+                break
+            if best and self._merit(moves, best) > -FACTOR * FACTOR:
+                self._aim(best)
+            elif self._like:
+                self._sweep(self._like)
             else:
-                self._sweep()
-        if best is None or hits < max(FEWEST_HITS, 0.7 * self.pushes):
-            raise NoScene(f"no columns were next to the object in most of the trials that moved it ({self.pushes})")
-        return calibrated(best, self.steps, self.workspace) if fitted else best
+                break
+            if not self.rest.moving(self.trials.steps(len(self.trials.played) - 1)).any():
+                self._misses[count if best and best.fitted else best] += 1
+        if best and weigh(best, moves).convinces:
+            return self.findings(best)
+        # An object on a hinge or a rail may hardly move. The usual order of columns and actions then has to do.
+        for usual in self.plain[:1]:
+            if self.declared or (usual.doubt < 1 and (count < FEWEST_TOUCHES or weigh(usual, moves).touches)):
+                return self.findings(usual)
+        if not (self.plain or self._like):
+            raise NoScene("too few columns follow the actions to be an effector's position")
+        raise NoScene(f"no columns were next to the object in most of the trials that moved it ({count})")
 
-    def _best(self) -> tuple[Candidate | None, float]:
-        costs = {candidate: self.missed_aims[candidate] / 2 for candidate in self.plain}
-        if fitted := fitted_candidate(self.movable, self.steps, self.motion, self.workspace):
-            costs[fitted] = FITTING_COST + self.missed_aims[None]
-        scores = {
-            candidate: weigh(candidate, self.steps, self.workspace).score - cost for candidate, cost in costs.items()
-        }
-        best = max(
-            scores, key=lambda candidate: round(scores[candidate]), default=None
-        )  # Near ties go to the likelier candidate.
-        return best, scores[best] if best else 0.0
+    def _merit(self, moves: Steps, candidate: Candidate) -> float:
+        misses = self._misses[len(set(moves.trial)) if candidate.fitted else candidate]
+        doubt = 0 if self.declared and candidate is self.plain[0] else candidate.doubt
+        # A fitted candidate has more freedom, so it must do better than a plain one.
+        return weigh(candidate, moves).scores.sum() * (1 - SLIGHT * candidate.fitted) - doubt - CLEAR * misses
 
-    def _sweep(self) -> None:
-        if not self.sweeps:
-            count = self.trials.n_actions
-            in_the_plane = [controllers.Sweep(np.zeros(count), np.ones(count))] if self.dimensions == 2 else []
-            ways = in_the_plane or controllers.plan_sweeps(self.trials, self.movable, self.motion)
-            # Even the right way misses in most sweeps, so the likeliest gets every other turn, and the first two.
-            self.sweeps = [turn for way in ways for turn in (ways[0], way)]
-        controllers.sweep(self.trials, self.sweeps[0], self.workspace)
-        self.missed_sweeps = 0 if self._last_trial_pushed() else self.missed_sweeps + 1
-        if self.missed_sweeps == MAX_MISSED_SWEEPS:  # It may be pressing the wrong way.
-            self.sweeps, self.missed_sweeps = [*self.sweeps[1:], self.sweeps[0]], 0
-        self.missed_aims[None] = max(self.missed_aims[None] - 1, 0)  # The next fit has new evidence.
+    def _is_settled(self, candidate: Candidate, moves: Steps) -> bool:
+        evidence, wanted = weigh(candidate, moves), TOUCHES_TO_CALIBRATE if candidate.fitted else ENOUGH_TOUCHES
+        return evidence.convinces and (evidence.touches >= wanted or self.trials.n_steps >= ENOUGH_STEPS)
 
-    def _last_trial_pushed(self) -> bool:
-        if len(self.trials) == len(self.steps):  # The trial took no step, and must not be repeated for ever.
-            self.trials.run_at_random(len(self.trials) + 1)
-        before, self.steps = self.pushes, self.trials.steps()
-        return self.pushes > before
+    def _fitted(self, moves: Steps) -> Iterator[Candidate]:
+        if self._like and self._ways:
+            down = self._ways[0]
+            columns = [
+                c for c, action in zip(self._like.columns, self._like.actions or (), strict=True) if not down[action]
+            ]
+            yield from calibrated(columns, down, moves, self._like)
 
-
-def describe_steps(steps: Steps, candidate: Candidate, workspace: Workspace, keys: list[str]) -> Scene:
-    """The scene with every claim that the steps suggest."""
-    motion = fit_motion(steps, candidate.position(steps.before.columns), candidate.position(steps.after.columns))
-    actions, reversed_actions = moving_actions(motion.gain, workspace.plane) or (None, [])
-    values = ColumnRoles(steps, candidate, workspace).assign(idle_actions(motion.gain))
-    values["effector"] |= {
-        "position": list(candidate.columns),
-        "actions": actions,
-        "reversed_actions": reversed_actions,
-    }
-    reach = float(np.median(weigh(candidate, steps, workspace).distances)) * workspace.length
-    if not 0.4 < reach / workspace.tolerance < 1.3:
-        values["object"]["reach"] = rounded(1.2 * reach, 2)
-    values |= {"keys": keys, "columns": steps.before.columns.shape[1], "hold": True}
-    scene = Scene(tolerance=workspace.tolerance, vertical=workspace.vertical, **values)
-    # Columns that may place an obstacle or a current make positions matter, and cannot be mirrored.
-    if describes_the_surroundings(steps, workspace)[scene.unexplained].any():
-        return scene
-    places = np.vstack([steps.before.object[steps.starts], steps.before.goal[steps.starts]])
-    home = candidate.position(steps.before.columns[steps.starts]).mean(0)
-    for name, axis in zip(PLANE_AXES, workspace.plane, strict=True) if actions else ():
-        # A robot usually starts in the middle of its table, which is known more exactly than a mean of random places.
-        middle, error = places[:, axis].mean(), places[:, axis].std() / np.sqrt(len(places))
-        scene.mirrors[name] = (
-            round(float(home[axis] if abs(home[axis] - middle) < 3 * error else middle), _decimals(scene)) + 0.0
+    def _aim(self, candidate: Candidate) -> None:
+        """Tries to lift the object with each way to work the fingers, and in between pushes it."""
+        steering, findings, rng = Steering(self.trials, candidate, self.box), self.findings(candidate), self.trials.rng
+        units, fingers, lifts = np.eye(self.trials.n_actions), finger_actions(findings), lifting_action(findings)
+        tries = (
+            (attempt, action, sense * closes)
+            for attempt, (action, closes, _), sense in product(range(TRIES), fingers, (1, -1))
         )
-    scene.anywhere = actions is not None
-    return scene
+        is_due = candidate.scene.dimensions == 3 and not lifts and len(self.trials.played) % 2
+        is_due = is_due and (not candidate.fitted or weigh(candidate, findings.moves).touches >= ENOUGH_TOUCHES)
+        if is_due and (grasp := next(self._grasps.setdefault(tuple(candidate.columns), tries), None)):
+            x, y = grasp[0] * rng.uniform(-SLIGHT, SLIGHT, 2)  # The observed point may not lie between the fingers.
+            steering.touch(
+                GRASP._replace(contact_x=x, contact_y=y, contact_z=0, arc=GRASP.hover), grasp[2] * units[grasp[1]]
+            )
+            return
+        action, closes, *_ = lifts or next(iter(fingers), (0, 0))
+        x, y = rng.uniform(-SLIGHT, SLIGHT, 2) * (not candidate.fitted)  # A push that is off centre turns the object.
+        push = PUSH._replace(contact_x=x, contact_y=y, contact_z=0, speed=1 - SLIGHT)
+        # A hinge or a rail yields only toward the goal. Other pushes come from the effector's side, which is quicker.
+        if self._misses[candidate] and rng.random() < 1 - SLIGHT:
+            steering.touch(push, closes * units[action])
+        else:
+            turn = rng.uniform(-1, 1) * (1 + CLEAR * candidate.fitted)
+            steering.touch(push._replace(hover=0), closes * units[action], turn, snap=candidate.fitted)
+
+    def _sweep(self, like: Candidate) -> None:
+        steering = Steering(self.trials, like)
+        if not self._ways:
+            ways = steering.ways_down() if len(like.columns) == 3 else [np.zeros(self.trials.n_actions)]
+            # Even the right way misses in most sweeps, so the likeliest gets every other turn, and the first two.
+            self._turns, self._ways = cycle([turn for way in ways for turn in (ways[0], way)]), ways[:1]
+            next(self._turns)
+        steering.sweep(self._ways[0])
+        missed = not self.rest.moving(self.trials.steps(len(self.trials.played) - 1)).any()
+        self._misses["sweeps"] = missed * (self._misses["sweeps"] + 1)
+        if missed and self._misses["sweeps"] % (2 * TRIES) == 0:
+            self._ways = [next(self._turns)]
 
 
-def _decimals(scene: Scene) -> int:
-    return 1 - int(np.floor(np.log10(scene.precision)))
+def find_scene(trials: Trials, reward: Reward | None, box: Box | None = None) -> Scene:
+    """Returns a scene whose claims the trials bear out, or raises `NoScene`. `reward` is None if a flag decides."""
+    scene = described(Search(trials, box=box).run(), reward, trials.keys)
+    return scene.model_copy(update={"found_in": trials.n_steps})
+
+
+def scene_in(steps: Steps, reward: Reward | None, keys: list[str]) -> Scene:
+    """Returns a scene whose claims demonstrated steps bear out, or raises `NoScene`."""
+    moving = Rest.of(steps[steps.age < 2]).moving(steps)
+    # Soon after it first moves, the object may just be held, like a part of the arm.
+    since = np.maximum.accumulate(np.where(steps.age == 0, moving.cumsum(), 0))
+    early, moves = steps[moving.cumsum() - since <= ENOUGH_TOUCHES], steps[moving]
+    response: Response = fit_response(early, early.change.columns)
+    plain = candidates(early, response, steps.starts)
+    best = max(plain, key=lambda one: weigh(one, moves).scores.sum() - one.doubt, default=None)
+    if best is None or not weigh(best, moves).convinces:
+        raise NoScene("no columns were next to the object in most of the episodes that moved it")
+    scene = described(Findings(best, steps, moving, early), reward, keys)
+    return scene.model_copy(update={"found_in": len(steps), "in_demonstrations": True})

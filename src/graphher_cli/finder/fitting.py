@@ -1,65 +1,104 @@
-"""The small regressions that finding and testing a scene rest on."""
+"""The small regressions that tell how columns follow the actions, and each other."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from graphher_cli.finder.steps import TINY, Steps
+from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, LAGS, PULSE, SIGMAS, TINY
+from graphher_cli.finder.steps import Steps
+
+
+def norm(vectors: np.ndarray) -> np.ndarray:
+    """The lengths along the last axis."""
+    return np.linalg.norm(vectors, axis=-1)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    """The directions along the last axis, and zeros for none."""
+    return vectors / (norm(vectors)[..., None] + TINY)
 
 
 def correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Pearson's r of each column of `first` with the vector `second`, and 0 where either is constant."""
-    first, second = first - first.mean(0), second - second.mean()
-    return second @ first / (np.linalg.norm(first, axis=0) * np.linalg.norm(second) + TINY**2)
+    """Pearson's r of each column of `first` with each of `second`, and 0 where either is constant."""
+    first, second = ((v - v.mean(0)) / (v.std(0) + TINY) * (v.std(0) > TINY) for v in (first, second))
+    return first.T @ second / len(first)
 
 
-def least_squares(inputs: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:
-    """The weights of (steps, n) `inputs` with the intercept last, and the share of variance that they explain."""
+def is_copy(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Whether each of `columns` is each of `values`, in some unit."""
+    return 1 - correlation(columns, values) ** 2 < EXACT**2
+
+
+def least_squares(inputs: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights of (steps, n) `inputs` with the intercept last, and what they leave of `target`."""
     design = np.column_stack([inputs, np.ones(len(inputs))])
-    sizes = np.abs(design).max(0) + TINY  # columns in very different units would look singular
-    weights = np.linalg.lstsq(design / sizes, target)[0] / sizes
-    return weights, float(1 - (target - design @ weights).var() / target.var()) if target.std() > TINY else 0.0
+    sizes = np.abs(design).max(0) + TINY  # Columns in very different units would look singular.
+    weights = np.linalg.lstsq(design / sizes, target)[0]
+    return (weights.T / sizes).T, target - design / sizes @ weights
 
 
-class Motion(NamedTuple):
-    """A linear model of how each column changes in a step.
+class Response(NamedTuple):
+    """A linear model of some values: each is `gain` @ the action, smoothed over `lag` steps."""
 
-    change = gain @ action + inertia × the last change + restoring × the column's value + drift
-    """
-
-    gain: np.ndarray  # (columns, actions), for an action that is held
-    inertia: np.ndarray
-    restoring: np.ndarray
-    drift: np.ndarray
-    explained: np.ndarray  # the share of each column's change, corrected for the number of weights
-    driven: np.ndarray  # the share of what is left without the actions that the actions explain
-
-    @property
-    def speed(self) -> np.ndarray:
-        """How far each column moves in a step under a full action."""
-        return np.linalg.norm(self.gain, axis=1) / (1 - self.inertia)
+    gain: np.ndarray  # (values, actions)
+    lag: np.ndarray
+    explained: np.ndarray  # the share of its variance
 
 
-def fit_motion(steps: Steps, before: np.ndarray, after: np.ndarray) -> Motion:
-    """Fits a `Motion` to (steps, columns) values from before and after each step."""
-    columns = [_fit_column(steps, values, change) for values, change in zip(before.T, (after - before).T, strict=True)]
-    return Motion(*map(np.array, zip(*columns, strict=True)))
+def fit_response(steps: Steps, values: np.ndarray) -> Response:
+    """Fits a `Response` to (steps, n) values. Each trial may have a drift, and starts while the robot settles."""
+    # Two equal stages of smoothing match both a servo's slow start and its long tail.
+    kept, count = np.divide(LAGS, np.add(LAGS, 2))[:, None], steps.actions.shape[1]
+    smoothed = np.zeros((len(steps), 2, len(LAGS), count))
+    for row, action in enumerate(steps.actions):
+        for stage, last in enumerate(smoothed[row - 1] * (steps.age[row] > 0)):
+            action = smoothed[row, stage] = kept * last + (1 - kept) * action
+    rows = np.flatnonzero(steps.age >= min(PULSE, steps.age.max() // 2))
+    drifts, values = steps.trial[rows, None] == np.unique(steps.trial[rows]), values[rows]
+    designs = [np.hstack([smoothed[rows, 1, lag], drifts]) for lag in range(len(LAGS))]
+    errors = np.array([least_squares(design, values)[1].var(0) for design in designs])
+    gains = []
+    for column, best in zip(values.T, errors.argmin(0), strict=True):
+        left = least_squares(designs[best], column)[1]
+        free = np.abs(left) <= FACTOR * np.sqrt(np.mean(left**2))  # A table blocks some steps.
+        gains.append(least_squares(designs[best][free], column[free])[0][:count])
+    total = least_squares(drifts, values)[1].var(0)
+    explained = np.where(total > TINY**2, 1 - errors.min(0) / (total + TINY**2), 0)
+    return Response(np.reshape(gains, (-1, count)), np.array(LAGS)[errors.argmin(0)], explained)
 
 
-def _fit_column(steps: Steps, values: np.ndarray, change: np.ndarray) -> tuple[Any, ...]:
-    """One column's fields of `Motion`.
+def previous_frame(steps: Steps) -> dict[int, int]:
+    """The columns that repeat another as it was a step earlier, each with that other."""
+    rows, now, before = np.flatnonzero(steps.age > 1), steps.after.columns, steps.before.columns
+    if len(rows) < PULSE:
+        return {}
+    # A slow column is much like itself a step earlier, so the changes are compared too.
+    changes = correlation(steps.change.columns[rows], steps.change.columns[rows - 1]) ** 2
+    agree = changes * (1 - changes < EXACT**2) * is_copy(now[rows], before[rows])
+    pairs = {column: int(row.argmax()) for column, row in enumerate(agree) if row.any() and not row[column]}
+    # A whole frame is repeated as one block, whose constant columns cannot show their sources.
+    for column, source in pairs.items():
+        distance = column - source
+        for first in range(column, max(distance - 1, source), -1) if distance > 0 else ():
+            block = np.arange(first, first + distance)
+            if block[-1] < now.shape[1] and np.allclose(now[rows][:, block], before[rows][:, block - distance]):
+                return {int(one): int(one) - distance for one in block}
+    return pairs
 
-    A column either lags one step behind the actions or coasts on. In one model, those two could cancel each other.
-    """
-    count, last_change = steps.actions.shape[1], steps.previous(change)
-    lagging = least_squares(np.column_stack([steps.actions, steps.previous(steps.actions), values]), change)
-    coasting = least_squares(np.column_stack([steps.actions, last_change, values]), change)
-    if lagging[1] > coasting[1]:
-        weights, share = lagging
-        gain, inertia = weights[:count] + weights[count : 2 * count], 0.0
-    else:
-        weights, share = coasting
-        gain, inertia = weights[:count], weights[count].clip(-0.5, 0.95)
-    left = (1 - share) * (len(steps) - 1) / max(len(steps) - 2 * count - 2, 1)
-    left_without_actions = 1 - least_squares(np.column_stack([last_change, values]), change)[1]
-    return gain, inertia, weights[-2], weights[-1], 1 - left, 1 - left / max(left_without_actions, TINY)
+
+class Rest(NamedTuple):
+    """How far the object moves in a step, by the step's age, while nothing touches it: by noise, or as it settles."""
+
+    speeds: np.ndarray
+
+    @classmethod
+    def of(cls, calm: Steps) -> "Rest":
+        """Measures it in steps of which most leave the object alone."""
+        speed, gap = norm(calm.change.object), norm(calm.starts.goal - calm.starts.object).mean()
+        usual = np.array([np.median(speed[calm.age == age]) for age in range(calm.age.max() + 1)])
+        return cls(np.maximum(SIGMAS * np.maximum.accumulate(usual[::-1])[::-1], CLEAR * EXACT * gap))
+
+    def moving(self, steps: Steps) -> np.ndarray:
+        """Whether the object moved by more than that in each step. A trial's first step never counts."""
+        limit = self.speeds[steps.age.clip(max=len(self.speeds) - 1)]
+        return (norm(steps.change.object) > limit) & (steps.age > 0)

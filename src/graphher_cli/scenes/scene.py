@@ -263,16 +263,23 @@ def split_found(scene: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A config's scene in two parts: what was declared, and what the trials added."""
     if scene.get("found_in") and not scene.get("found"):
         return {}, scene
-    parts: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
-    for key, value in flat_keys(claims_of(scene)).items():
-        part, (*owner, name) = parts[key in scene.get("found", ())], key.split(".")
-        (part.setdefault(owner[0], {}) if owner else part)[name] = value
-    return parts
+    declared = flat_keys(claims_of(scene))
+    found = {key: declared.pop(key) for key in scene.get("found", ()) if key in declared}
+    return nested_keys(declared), nested_keys(found)
+
+
+def nested_keys(flat: dict[str, Any]) -> dict[str, Any]:
+    """The config's scene that has these dotted keys."""
+    scene: dict[str, Any] = {}
+    for key, value in flat.items():
+        *owner, name = key.split(".")
+        (scene.setdefault(owner[0], {}) if owner else scene)[name] = value
+    return scene
 
 
 def flat_keys(scene: dict[str, Any]) -> dict[str, Any]:
     """A config's scene by dotted keys, such as `effector.tip`."""
-    sections = [key for key in ("effector", "object", "gripper", "joints") if key in scene]
+    sections = [key for key in ("effector", "object", "gripper", "joints") if isinstance(scene.get(key), dict)]
     inner = {f"{key}.{name}": value for key in sections for name, value in scene[key].items()}
     return {key: value for key, value in scene.items() if key not in sections} | inner
 

@@ -118,7 +118,7 @@ def settle(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Settings, Scene
     planned = draft.settings(plan.facts, declared)
     env = open_env(planned.env, planned.seed)
     if declared is not None:
-        search = check_declared(declared, written, env)
+        search = check_declared(declared, written, env, plan.scene.is_final)
     else:
         search = search_scene(written, env) if plan.scene.search else SceneSearch(note=plan.scene.note)
     masked = False

@@ -16,18 +16,18 @@ from graphher_cli.demos.fitting import Dataset, fit_dataset
 from graphher_cli.demos.layout import unpack_infos
 from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.errors import UsageError, brief
-from graphher_cli.finder.checking import hand_written_faults, require_true
-from graphher_cli.finder.columns import LOOKING_STEPS, LOOKING_TRIAL, MAX_OBJECTS, may_hold_objects, object_columns
-from graphher_cli.finder.demonstrated import EPISODES, demonstrated_steps, scene_in
-from graphher_cli.finder.finding import NoScene, find_scene
-from graphher_cli.finder.steps import MAX_COLUMNS, MAX_STEPS, Reward, Trials, vector_keys
+from graphher_cli.finder.checking import checked_scene, completed_by, hand_written_faults
+from graphher_cli.finder.finding import find_scene, scene_in
+from graphher_cli.finder.limits import DEMONSTRATIONS, MAX_COLUMNS, MAX_OBJECTS, MAX_STEPS
+from graphher_cli.finder.objects import may_hold_objects, object_columns
+from graphher_cli.finder.steps import NoScene, Reward, State, Steps, Trials, vector_keys
 from graphher_cli.goals.functions import goal_functions
 from graphher_cli.importing import import_target
 from graphher_cli.pipelines import Piece
 from graphher_cli.pipelines.spec import BUILT_IN, built_in_class
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.scenes.derived import Config, merged, object_layout
-from graphher_cli.scenes.scene import Objects, Scene, claims_of
+from graphher_cli.scenes.scene import Objects, Scene, claims_of, flat_keys
 from graphher_cli.spaces.graphs import NodeRows, Rows, has_graph, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION
 
@@ -44,6 +44,7 @@ class ScenePlan(NamedTuple):
     declared: Scene | None = None
     search: bool = False
     note: str = ""  # Why there will be none.
+    is_final: bool = False  # Nothing may be added to the declared scene.
 
 
 class SceneSearch(NamedTuple):
@@ -59,8 +60,10 @@ def plan_scene(config: Config, env: gymnasium.Env, goals: bool) -> ScenePlan:
     """Reads `scene`, the preset's scene and that of `init_from`. `goals` says whether the env has goal keys."""
     given, known = config.get("scene"), config["env"].get("scene")
     if isinstance(given, dict):
-        return ScenePlan(_declared(merged(known or {}, given), config, env))
-    if given not in (None, "auto"):
+        if "effector.position" in flat_keys(values := merged(known or {}, given)):
+            return ScenePlan(_declared(values, config, env))
+        Scene.checked(merged(values, {"effector": {"position": [0, 1]}}))  # The search adds to these keys.
+    elif given not in (None, "auto"):
         raise UsageError(f"scene must be auto, null or a description of the columns, not {given!r}.")
     if given is None:
         return ScenePlan(note="none, as the config has scene=null")
@@ -69,7 +72,8 @@ def plan_scene(config: Config, env: gymnasium.Env, goals: bool) -> ScenePlan:
     if isinstance(run := config.get("init_from"), str) and RunFolder(run).is_run():
         stored = RunFolder(run).read_config().get("scene")
         # Its weights fit no other inputs.
-        return ScenePlan(stored and _declared(claims_of(stored), config, env), note="none, as in the run of init_from")
+        scene = stored and _declared(claims_of(stored), config, env)
+        return ScenePlan(scene, note="none, as in the run of init_from", is_final=True)
     if own := next(_own_settings(config), None):
         return ScenePlan(note=f"not looked for, as the config has its own {own}")
     if known:
@@ -87,18 +91,17 @@ def most_scene_steps(plan: ScenePlan, config: Config) -> int:
 def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
     """Looks for a scene in the demonstrations, and else by trials in the env."""
     taken: list[Trials] = []
-    dataset = None
+    dataset, given = None, config["scene"] if isinstance(config.get("scene"), dict) else {}
 
     def none(reason: object) -> SceneSearch:
-        steps = sum(map(len, taken))
+        steps = sum(trials.n_steps for trials in taken[-1:])
         return SceneSearch(None, steps, f"none in {steps:,} steps: {reason}" if steps else f"none: {reason}", dataset)
 
     try:
         layout = _find_objects(config, env, taken)
-        spent = sum(map(len, taken))
-        taken.append(trials := open_trials(config, env, layout=layout, spent=spent))
+        taken.append(trials := open_trials(config, env, given.get("keys"), layout, sum(one.n_steps for one in taken)))
         require_object_task(trials)
-        reward = reward_of(env, trials, many=layout is not None)
+        reward = reward_of(config, env, trials, many=layout is not None)
     except Exception as error:  # The run's own checks explain an env's faults better.
         return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
     demos = DemoSettings.checked(config.get("demos") or {}, "demos.")
@@ -107,13 +110,22 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
             demos.source, env, trials.env.get_wrapper_attr("interface"), demos.clip_actions, demos.keys
         )
     try:
-        scene = (dataset and _demonstrated_scene(dataset, trials, reward)) or find_scene(trials, reward)
+        scene = (dataset and _demonstrated_scene(dataset, trials, reward)) or find_scene(trials, reward, _box(given))
     except Exception as error:
         return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
     if layout is not None:
         scene.keys, scene.objects = layout["keys"], Objects(columns=layout["columns"])
-        scene.found_in += 0 if scene.in_demonstrations else spent
-    return SceneSearch(scene, spent + len(trials), dataset=dataset)
+        scene.way = scene.effector.stride = None  # One object's way says nothing of the task's time scale.
+    if given:
+        scene = _declared(completed_by(given, scene).as_config(), config, env)
+    return SceneSearch(scene, trials.n_steps, dataset=dataset)
+
+
+def _box(scene: Config) -> np.ndarray | None:
+    """The bounds that `scene.play` sets on the effector's position, which the trials keep as well."""
+    play = scene.get("play")
+    low, high = (play.get("low"), play.get("high")) if isinstance(play, dict) else (None, None)
+    return np.array(np.broadcast_arrays(low or -np.inf, high or np.inf)) if low or high else None
 
 
 @contextlib.contextmanager
@@ -147,13 +159,13 @@ def _declared(values: Config, config: Config, env: gymnasium.Env) -> Scene:
     return scene
 
 
-def check_declared(scene: Scene, config: Config, env: gymnasium.Env) -> SceneSearch:
+def check_declared(scene: Scene, config: Config, env: gymnasium.Env, is_final: bool = False) -> SceneSearch:
     """Completes a declared scene, or refuses it if the env's steps contradict a claim."""
     with _refusing_declaration():
         trials = _trials_of(scene, config, env)
-        scene = scene.model_copy(deep=True)
-        require_true(scene, trials, reward_of(env, trials, many=scene.objects is not None))
-    return SceneSearch(scene, len(trials))
+        reward = reward_of(config, env, trials, many=scene.objects is not None)
+        scene = checked_scene(scene, trials, reward, _box(scene.as_config()), not (is_final or scene.objects))
+    return SceneSearch(scene, trials.n_steps)
 
 
 def _pieces(config: Config, place: str) -> Iterator[tuple[str, str, Config]]:
@@ -200,13 +212,12 @@ def check_hand_written(written: Config, config: Config, env: gymnasium.Env) -> N
     try:
         trials = open_trials(config, env)
         space: Any = trials.env.observation_space
-        try:
+        pushes = False
+        with contextlib.suppress(NoScene):  # Only mirrors can be tested where nothing is pushed.
             require_object_task(trials)
-            reward = reward_of(env, trials)
-        except (NoScene, UsageError):  # Only mirrors can be tested where nothing is pushed.
-            reward = None
+            pushes = True
         widths = {key: space[key].shape[0] for key in trials.keys}
-        faults = list(hand_written_faults(relay, mirrors, frames, trials, reward, widths))
+        faults = list(hand_written_faults(relay, mirrors, frames, trials, pushes, widths))
     except Exception:  # Settings that cannot even be tried are refused by the run's own checks, with the cause.
         return
     if faults:
@@ -215,12 +226,12 @@ def check_hand_written(written: Config, config: Config, env: gymnasium.Env) -> N
         )
 
 
-def _demonstrated_scene(dataset: Dataset, trials: Trials, reward: Reward) -> Scene | None:
+def _demonstrated_scene(dataset: Dataset, trials: Trials, reward: Reward | None) -> Scene | None:
     """The scene that the demonstrations show, if any. They are seen as `trials` would see real steps."""
-    episodes = list(islice(read_episodes(dataset, trials.env.get_wrapper_attr("interface")), EPISODES))
+    episodes = list(islice(read_episodes(dataset, trials.env.get_wrapper_attr("interface")), DEMONSTRATIONS))
     try:
         trials.last_info = unpack_infos(episodes[0].infos, 1)[0]  # compute_reward may need an `info`.
-        steps = demonstrated_steps(((episode.observations, episode.actions) for episode in episodes), trials.keys)
+        steps = Steps.of([(State.of(one.observations, trials.keys), one.actions) for one in episodes])
         return scene_in(steps, reward, trials.keys)
     except Exception:  # Real trials can show more, and they say why if they fail too.
         return None
@@ -257,8 +268,7 @@ def _find_objects(config: Config, env: gymnasium.Env, taken: list[Trials]) -> Co
             f"a goal of size {size} is not the positions of 1 to {MAX_OBJECTS} objects. Declare more in scene.objects"
         )
     taken.append(trials := Trials(adapted, keys))
-    trials.run_at_random(LOOKING_STEPS, LOOKING_TRIAL)
-    if (columns := object_columns(trials.steps(), goal.shape)) is None:
+    if (columns := object_columns(trials, goal.shape)) is None:
         raise NoScene("the goal's values are not the positions of objects that rest until they are touched")
     return {"keys": keys, "columns": columns}
 
@@ -277,7 +287,7 @@ def open_trials(
     keys = keys if layout is None else [OBSERVATION]
     if missing := [key for key in keys or () if key not in vectors]:
         raise NoScene(f"scene.keys names '{missing[0]}', and the env's vectors are {vectors}")
-    return Trials(adapted, keys or vectors, MAX_STEPS - spent)
+    return Trials(adapted, keys or vectors, spent=spent)
 
 
 def require_object_task(trials: Trials) -> None:
@@ -290,8 +300,13 @@ def require_object_task(trials: Trials) -> None:
         raise NoScene(f"a scene needs '{OBSERVATION}' among its vectors, if the env has that key")
 
 
-def reward_of(env: gymnasium.Env, trials: Trials, many: bool = False) -> Reward:
-    """The env's reward for one object. Among `many`, that is the first, with the others at their goals."""
+def reward_of(config: Config, env: gymnasium.Env, trials: Trials, many: bool = False) -> Reward | None:
+    """The goal's reward for one object, or None if the env's own flag or reward sets the task.
+
+    Among `many` objects that one is the first, with the others at their goals.
+    """
+    if (config["env"].get("goal") or {}).get("reward") in ("flag", "env"):
+        return None
     function = goal_functions(env).reward
     whole = np.array(env.reset(seed=0)[0][DESIRED_GOAL], float) if many else None
 

@@ -1,0 +1,116 @@
+"""The trials' motions: probes of each action, and ways to make a candidate meet the object."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from graphher_cli.finder.effector import Candidate
+from graphher_cli.finder.fitting import norm
+from graphher_cli.finder.limits import CLEAR, FACTOR, FAR, NEAR, PULSE, SHIFT, SLIGHT, TRIES
+from graphher_cli.finder.steps import State, Steps, Trials
+from graphher_cli.scenes.controller import Controller, Parameters
+
+Box = np.ndarray  # (2, axes): the lowest and the highest position that the effector may take
+
+
+@dataclass
+class Steering:
+    """Steers a candidate within a box, by inverting the linear model of how the actions move it."""
+
+    trials: Trials
+    candidate: Candidate
+    box: Box | None = None
+
+    def __post_init__(self) -> None:
+        self.scene = self.candidate.scene
+        self._gain = self.candidate.gain * self.scene.action_repeat
+        self._inverse = np.linalg.pinv(self._gain)
+        size = self.scene.dimensions
+        self._to_upright = np.eye(size, 3)[np.argsort([*self.scene.plane, self.scene.vertical][:size])]
+
+    def bounded(self, action: np.ndarray, states: list[State]) -> np.ndarray:
+        """The action without the part that would take the effector out of the box, or further from it."""
+        if self.box is None:
+            return action
+        now, last = (self.candidate.position(state.columns) for state in (states[-1], states[-2:][0]))
+        here = now + self.scene.effector.lag * (now - last)
+        there = here + self._gain @ action
+        return action + self._inverse @ (
+            there.clip(np.minimum(self.box[0], here), np.maximum(self.box[1], here)) - there
+        )
+
+    def touch(self, parameters: Parameters, shut: np.ndarray, turn: float | None = None, snap: bool = False) -> None:
+        """Plays a trial of the guided controller, until it has moved the object a little. `shut` closes the fingers.
+
+        It heads for the goal, or else away from the effector, turned by `turn` and with `snap` along an axis.
+        """
+        scene, stride = self.scene, self.candidate.stride
+
+        def seen(state: State) -> np.ndarray:
+            return np.array([self.candidate.position(state.columns), *state[1:]]) @ self._to_upright / stride
+
+        def actions(states: list[State]) -> Iterator[np.ndarray]:
+            controller = Controller(parameters, scene.effector.lag / scene.action_repeat, flat=scene.dimensions == 2)
+            effector, start, goal = seen(states[0])
+            if turn is not None:
+                angle = np.arctan2(*(start - effector)[1::-1]) + turn
+                angle = np.pi / 2 * np.round(angle / (np.pi / 2)) if snap else angle
+                goal = start + NEAR * np.array([np.cos(angle), np.sin(angle), 0])
+            while not controller.done and norm(seen(states[-1])[1] - start) < (
+                SHIFT if turn is None else SHIFT / FACTOR
+            ):
+                move, fingers = controller(*seen(states[-1])[:2], goal)
+                action = self._inverse @ (self._to_upright @ move * stride)
+                yield self.bounded(action / max(np.abs(action).max() / scene.action_scale, 1), states) + fingers * shut
+                start = seen(states[1])[1]  # The first observation may be stale.
+
+        self.trials.run(actions, scene.action_repeat)
+
+    def sweep(self, down: np.ndarray) -> None:
+        """Plays a trial that presses the action `down` and wanders about its start, until the object has moved."""
+
+        def actions(states: list[State]) -> Iterator[np.ndarray]:
+            travelled, sideways = np.zeros(len(down)), ~self.candidate.idle * (down == 0)
+            while len(states) < FACTOR * FAR * self.scene.action_repeat:
+                way = self.trials.rng.uniform(-NEAR, NEAR, len(down)) * sideways - travelled
+                travelled, count = travelled + way, int(np.abs(way).max()) + 1
+                for _ in range(count):
+                    yield down + way / count
+                    if FAR * norm(states[-1].object - states[1].object) > SLIGHT * norm(
+                        states[1].goal - states[1].object
+                    ):
+                        yield from [down + CLEAR * way / count] * 2
+                        return
+
+        self.trials.run(actions, self.scene.action_repeat)
+
+    def ways_down(self) -> list[np.ndarray]:
+        """Holds each action both ways. Those that come to a stop, unlike their opposites, may press on the table."""
+        ways = np.eye(self.trials.n_actions)[self.candidate.actions]
+        ways, speeds = np.vstack([ways, -ways]), []
+        for way in ways:
+            states = _follow(self.trials, [way] * 2 * PULSE, self.scene.action_repeat)
+            speeds.append(norm(np.subtract(*(self.candidate.position(state.columns) for state in states[-2:]))))
+        return list(ways[np.argsort(FACTOR * np.array(speeds) - np.roll(speeds, len(ways) // 2))])
+
+
+def _follow(trials: Trials, plan: Sequence[np.ndarray], repeat: int, steering: Steering | None = None) -> list[State]:
+    """Plays a fixed plan. An episode that starts at its goal may end at once, and is then played again."""
+
+    def actions(states: list[State], plan: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+        return (steering.bounded(action, states) if steering else action for action in plan)
+
+    for _ in range(TRIES):
+        if len(states := trials.run(partial(actions, plan=plan), repeat)) > len(plan) * repeat * CLEAR or trials.spent:
+            break
+    return states
+
+
+def probe(trials: Trials, amplitudes: np.ndarray, signs: Sequence[int], steering: Steering | None = None) -> Steps:
+    """Plays a trial for each action, which waits and then holds it at its amplitude with each of `signs`."""
+    first = len(trials.played)
+    for action in np.diag(amplitudes):
+        _follow(trials, [sign * action for sign in (0, *signs) for _ in range(PULSE)], 1, steering)
+    return trials.steps(first)
