@@ -10,6 +10,7 @@ defaults:
   - logger: csv
   - optional tuned/any: ${buffer}_${algo}_${policy}
   - optional tuned/scene: null # Set when a scene is in use and the env has no tuned file.
+  - optional tuned/planner: null # Set when a planner is in use.
   - optional tuned: ${env}_${buffer}_${algo}_${policy}
   - optional tuned/offline: null # Set when offline.updates is.
   - experiment: null

@@ -19,6 +19,7 @@ from graphher_cli.envs.masks import add_mask
 from graphher_cli.envs.outcomes import SuccessRule
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines import Call, build_pipeline, pipeline_spec
+from graphher_cli.planner.navigator import Navigator
 from graphher_cli.policies.base import PipelinePolicy
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.runs.migrations import stamped, upgrade
@@ -34,18 +35,18 @@ class Agent:
 
     env_settings: EnvSettings | None = None  # What the run put around its env. Only `controller` and export need it.
 
-    def __init__(self, policy: PipelinePolicy, interface: EnvInterface) -> None:
-        self.policy, self.interface = policy, interface
+    def __init__(self, policy: PipelinePolicy, interface: EnvInterface, navigator: Navigator | None = None) -> None:
+        self.policy, self.interface, self.navigator = policy, interface, navigator
         self._graphs = contains_graph(interface.codec.source)
         self._first_leaf = next(((p, leaf) for p, leaf in walk(interface.codec.source) if leaf.shape is not None), None)
 
     def __getstate__(self) -> dict[str, Any]:
         env = self.env_settings and self.env_settings.model_dump()
-        return stamped({"policy": self.policy, "interface": self.interface, "env": env})
+        return stamped({"policy": self.policy, "interface": self.interface, "env": env, "navigator": self.navigator})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = upgrade("agent", state)
-        Agent.__init__(self, state["policy"], state["interface"])
+        Agent.__init__(self, state["policy"], state["interface"], state.get("navigator"))
         self.env_settings = EnvSettings.checked(state["env"]) if state.get("env") else None
 
     def controller(self, task: str | None = None) -> Controller:
@@ -84,8 +85,9 @@ class Agent:
 
     @property
     def has_state(self) -> bool:
-        """Whether an action depends on earlier steps: through an action repeat, or a piece with history."""
-        return self.interface.action_repeat > 1 or any(p.has_history for p in self.interface.env_pipeline.leaves())
+        """Whether an action depends on earlier steps: through an action repeat, a route or a piece with history."""
+        has_history = any(piece.has_history for piece in self.interface.env_pipeline.leaves())
+        return self.interface.action_repeat > 1 or self.navigator is not None or has_history
 
     def _decide_or_hold(
         self, observations: list[Any], starts: np.ndarray, state: Any, deterministic: bool
@@ -105,7 +107,10 @@ class Agent:
         """A new action for each observation, whatever the action repeat, and the history after it."""
         call = Call(not deterministic, episode_start=torch.from_numpy(starts), history=dict(state or {}))
         device = self.policy.device
-        batch = Batch({key: to_tensor(v, device) for key, v in self.interface.observe(observations, call).items()})
+        arrays = self.interface.observe(observations, call)
+        if self.navigator:
+            arrays = self.navigator.guide(arrays, call.history, starts)
+        batch = Batch({key: to_tensor(v, device) for key, v in arrays.items()})
         with torch.no_grad():
             rows = self.policy.act(batch, deterministic).cpu()
         parts = rows.split(batch[COUNTS][:, 0].tolist()) if self.policy.per_node else rows
@@ -159,6 +164,7 @@ def saved_model(model: Any, recipe: dict[str, Any], interface: EnvInterface, rul
         "interface": interface.to_json(),
         "input_pipeline": pipeline_spec(model.policy.pipeline),
         "success_rule": [rule.key, rule.threshold, rule.registered_threshold],
+        "navigator": planner.navigator.get_state() if (planner := getattr(model, "planner", None)) else None,
         "weights": {name: value.to("cpu", copy=True) for name, value in model.policy.state_dict().items()},
     }
 
@@ -172,7 +178,7 @@ def agent_from_model(saved: dict[str, Any], trust_code: bool, env_settings: EnvS
         policy = policy_class(interface.observation_space, interface.action_space, lambda _: 0.0, **arguments)
     policy.load_state_dict(saved["weights"])
     policy.set_training_mode(False)
-    agent = Agent(policy, interface)
+    agent = Agent(policy, interface, Navigator.from_state(saved["navigator"]) if saved.get("navigator") else None)
     agent.env_settings = env_settings
     return agent
 

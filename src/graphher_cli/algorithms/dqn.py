@@ -75,7 +75,8 @@ class DQN(TunedOffPolicy, sb3.DQN):  # type: ignore[misc]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each env explores on its own, and only among the choices that its mask allows."""
         at_random = np.random.random(n_envs) < (1 if self.num_timesteps < learning_starts else self.exploration_rate)
-        actions = np.zeros(n_envs, np.int64) if at_random.all() else self._greedy(self.policy.to_batch(self._last_obs))
+        observations = self._guided_observations()
+        actions = np.zeros(n_envs, np.int64) if at_random.all() else self._greedy(self.policy.to_batch(observations))
         for env in np.flatnonzero(at_random).tolist():
             actions[env] = self._random_action(self._last_obs, env)
         return actions, actions

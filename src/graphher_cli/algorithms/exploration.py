@@ -96,6 +96,7 @@ class Exploration(OffPolicyAlgorithm):
     exploration_noise = random_action_share = 0.0
     play: Play | None = None
     player: Player | None = None
+    planner: Any = None  # A run may set one, which gives the policy waypoints in the place of the env's goals.
 
     def _setup_play(self) -> None:
         if self.play is not None:
@@ -103,7 +104,7 @@ class Exploration(OffPolicyAlgorithm):
             self.player = Player(self.play)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "player"]
+        return [*super()._excluded_save_params(), "player", "planner"]
 
     @property
     def _play_state(self) -> dict[str, Any] | None:
@@ -120,6 +121,11 @@ class Exploration(OffPolicyAlgorithm):
         if self.player:
             self.player.observe(observation, rewards, dones, infos)
         super()._store_transition(buffer, action, observation, rewards, dones, infos)
+        self._last_episode_starts = dones.copy()
+
+    def _guided_observations(self) -> Any:
+        """What the policy acts on. It must be asked for once at every step. The buffer still gets the env's goals."""
+        return self.planner.guide(self._last_obs, self._last_episode_starts) if self.planner else self._last_obs
 
     @property
     def explorer(self) -> Explorer:
@@ -134,7 +140,7 @@ class Exploration(OffPolicyAlgorithm):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Noise and random actions are drawn for real nodes only, so padding never changes a run."""
         policy, explorer = self.policy, self.explorer
-        batch = policy.to_batch(self._last_obs)
+        batch = policy.to_batch(self._guided_observations())
         rows = self._last_obs[COUNTS][:, 0] if policy.per_node else np.ones(n_envs, int)
         if self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
             scaled = np.random.uniform(-1, 1, (rows.sum(), math.prod(row_shape(self.action_space))))

@@ -98,6 +98,8 @@ class Draft:
         like = Choices(*map(self._tuned_ancestor, Choices._fields, chosen))
         if like != chosen and "tuned" in self._groups:
             overrides = [f"tuned/any={'_'.join(like)}", f"tuned={self.env.name}_{'_'.join(like)}", *overrides]
+        if self.config.get("planner") == "graph" and chosen.buffer == "her" and "tuned/planner" in self._groups:
+            overrides = [f"tuned/planner={'discrete' if like.algo == 'dqn' else 'continuous'}", *overrides]
         config = self._compose(overrides)
         if scene and "tuned/scene" in self._groups and str(config.get("tuning") or "any/").startswith("any/"):
             option = f"{like.algo}_{like.policy}"

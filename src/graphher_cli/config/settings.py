@@ -232,6 +232,15 @@ class OfflineSettings(Section):
     )
 
 
+class PlanningSettings(Section):
+    """`planning`: the graph of `planner=graph`, and how it is followed."""
+
+    spacing: PositiveFloat | None = setting(None, "The distance between nodes. `null` is the goal's tolerance.")
+    max_nodes: Annotated[int, Field(ge=2)] = setting(4_000, "Beyond this many nodes, the spacing is widened.")
+    lookahead: Annotated[int, Field(ge=1, le=100)] = setting(2, "How many nodes ahead a waypoint lies.")
+    patience: PositiveInt = setting(40, "The actions without progress after which an edge has failed.")
+
+
 class Practice(Section):
     """A stage's `practice`: goals that the learner moves, to where hindsight has something to build on."""
 
@@ -356,6 +365,8 @@ class Settings(Section):
     scene: dict[str, Any] | None = setting(
         None, "What the observation's columns mean: `auto`, `null` or a description."
     )
+    planner: Literal["graph"] | None = setting(None, "`graph` leads to far goals by waypoints; `null` does not.")
+    planning: PlanningSettings = PlanningSettings()
     buffer: BufferSettings
     algo: AlgoSettings
     policy: PolicySettings

@@ -31,7 +31,7 @@ class NoisyPolicy:
     def __init__(self, agent: Agent, noise: float, seed: int) -> None:
         if noise > 1 and not agent.policy.continuous:
             raise UsageError(f"With discrete actions, noise is the chance of a random one. Lower noise={noise:g} to 1.")
-        self._policy, self._interface = agent.policy, agent.interface
+        self._policy, self._interface, self._navigator = agent.policy, agent.interface, agent.navigator
         self._noise, self._rng = noise, np.random.default_rng(seed)
         self.reset()
 
@@ -50,6 +50,8 @@ class NoisyPolicy:
         arrays = self._interface.observe(
             [observation], Call(episode_start=torch.tensor([False]), history=self._history)
         )
+        if self._navigator:
+            arrays = self._navigator.guide(arrays, self._history, np.array([False]))
         with torch.no_grad():
             rows = self._policy.act(Batch({key: to_tensor(values) for key, values in arrays.items()})).numpy()
         if not np.isfinite(rows).all():

@@ -31,6 +31,7 @@ from graphher_cli.spaces.keys import ACTION, MASK, NODES
 from graphher_cli.training.console import warn
 
 NOTES = "instructions"  # the entry of the file's metadata that says what a caller must still do
+WAYPOINTS = "Give desired_goal a waypoint from the graph in the metadata's 'planner', as docs/planning.md shows."
 TOLERANCE = 1e-4  # Rounding differs by about 1e-6. For actions above 1, this is relative to the largest.
 TIE_SHARE = 0.01  # This share of discrete choices may differ, because rounding can tip a tie between two scores.
 TRACED_GRAPH = (7, 13)  # Its nodes and edges. The tracer would take sizes of 0 and 1 for constants.
@@ -221,6 +222,10 @@ def export_agent(agent: Agent, observations: list[Any], env: EnvSettings | None 
 
     `env` is what the run put around its env. With `bare`, the file holds its goal's mapping.
     """
+    planning = {}
+    if agent.navigator:  # The file holds the policy alone, and its caller looks up the waypoints.
+        planning = {"planner": agent.navigator.exported(agent.interface.env_pipeline.names)}
+        agent, bare = Agent(agent.policy, agent.interface), False
     module = (BarePolicy(agent, env.goal, env) if env and env.goal and bare else OnnxPolicy(agent)).eval()
     if module.has_history and not module.batched:
         names = " and ".join(f"'{piece.name}'" for piece in module.env_pipeline.leaves() if piece.has_history)
@@ -248,7 +253,8 @@ def export_agent(agent: Agent, observations: list[Any], env: EnvSettings | None 
     free = dict.fromkeys(arrays, BATCH) if module.free_batch else {} if module.batched else free
     outputs = [ACTION, *(name.replace(HISTORY, NEXT_HISTORY, 1) for name in arrays if module.is_history(name))]
     wrappers = [f"Apply the wrapper {spec['_target_']}." for spec in env.wrappers] if env else []
-    notes = {"action_repeat": str(agent.interface.action_repeat), NOTES: "\n".join(wrappers + module.instructions())}
+    instructions = wrappers + module.instructions() + [WAYPOINTS] * len(planning)
+    notes = {"action_repeat": str(agent.interface.action_repeat), NOTES: "\n".join(instructions), **planning}
     try:
         model = convert(module, example, free, outputs)
         onnx.helper.set_model_props(model, notes)

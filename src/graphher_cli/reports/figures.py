@@ -13,6 +13,7 @@ from graphher_cli.reports import drawing
 from graphher_cli.reports.curves import aggregate, logged_series, outcome_counts, stage_starts
 from graphher_cli.reports.formats import share, short_number, time_unit
 from graphher_cli.reports.reading import DIAGNOSTICS, is_share, printable
+from graphher_cli.reports.routes import routes
 from graphher_cli.reports.statistics import Floats, kaplan_meier
 from graphher_cli.reports.summary import AXES, FEW_RUNS, METRICS, Comparison, Summary, further_columns, ranked
 from graphher_cli.reports.tables import unlabelled_note
@@ -50,6 +51,7 @@ def write_figures(
             "outcomes": outcomes(summaries, colours),
             "losses": logged_curves(summaries, colours, losses, interval=False),
             "final": final_scores(summaries, colours),
+            "routes": routes(summaries),
             "improvement": improvement_matrix(summaries, comparisons),
         }
         if note := unlabelled_note(summaries):

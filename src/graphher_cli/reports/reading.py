@@ -58,6 +58,7 @@ class Run:
     tasks: dict[str, dict[str, float]] = field(default_factory=dict)  # the `outcomes` of each of `env.tasks`
     commit: str = ""
     notes: list[str] = field(default_factory=list)
+    folder: RunFolder | None = None
     findings: list[Finding] = field(default_factory=list)  # why a finished run did not learn
 
     @property
@@ -125,6 +126,7 @@ def _read_run(folder: RunFolder, name: str) -> Run:
     config = folder.read_config()
     run = Run(name, info["status"], dict(_flatten(_with_defaults(_comparable(config), Settings.defaults()))))
     run.offline_updates = _number(info.get("offline_updates", 0))
+    run.folder = folder
     run.scene_steps = 0 if run.offline_updates else _number(info.get("scene_steps", 0))
     run.steps = _number(info["steps"]) + run.scene_steps + run.offline_updates
     run.demo_steps = _number(info.get("demo_steps", 0))

@@ -31,9 +31,10 @@ from graphher_cli.errors import UsageError, refusing, suggest
 from graphher_cli.loggers.wandb import check_options
 from graphher_cli.pipelines import Call, Pipeline, build_pipeline
 from graphher_cli.pipelines.spec import UntrainedPiece
+from graphher_cli.planner.planner import goal_tolerance, require_plannable
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.scenes.scene import Scene
-from graphher_cli.spaces.keys import KeyClash
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, KeyClash
 from graphher_cli.training import dry_run, memory, task_inspection
 from graphher_cli.training.building import build_input_pipeline, build_interface, build_model, relabels_in_own_env
 from graphher_cli.training.callbacks import check_callbacks
@@ -87,6 +88,7 @@ class CheckedRun:
     initial_weights: dict[str, Any] | None
     demonstrations: Demonstrations | None
     task_probes: list[Probe]  # Those of `env.tasks`, unless the run is resuming.
+    planning: dict[str, Any] | None  # The planner's arguments, if the run has one.
 
 
 @contextlib.contextmanager
@@ -214,6 +216,10 @@ def _build(settings: Settings, open_env: OpenEnv, resuming: bool) -> Parts:
         )
         if not resuming:
             require_bounded_actions(interface.action_space)
+        if settings.planner:
+            require_plannable(
+                interface.observation_space, BUFFERS[settings.buffer.name].hindsight, settings.env.task_names
+            )
         _require_room_for_episode(settings, env.spec.max_episode_steps if env.spec else None)
         space = interface.observation_space
         memory.require_room_for_training(settings, space, memory.buffer_size(settings, memory.least_step_bytes(space)))
@@ -235,6 +241,9 @@ def _try_training(parts: Parts, open_env: OpenEnv, search: SceneSearch, resuming
     size = memory.buffer_size(settings, probe.step_bytes)
     _check_against_probe(settings, probe, rule)
     memory.require_room_for_training(settings, interface.observation_space, size)
+    planning = settings.planning.model_dump() if settings.planner else None
+    if planning and not planning["spacing"]:
+        planning["spacing"] = goal_tolerance(env, probe.first_step.following[ACHIEVED_GOAL][0], probe.last_info)
     demonstrations = checked_demonstrations(settings, model, env, interface, probe, probed, search.dataset)
     updates, batch_size = dry_run.describe_updates(model, settings.n_envs), dry_run.batch_size(model, settings.n_envs)
 
@@ -247,7 +256,7 @@ def _try_training(parts: Parts, open_env: OpenEnv, search: SceneSearch, resuming
     device = choose_device(settings.device, lambda: dry_run.multiply_adds_per_sample(model) * batch_size)
     if device != "cpu":
         try_out(build_model(settings, trial_envs(env, interface, rule), pipeline, device))
-    return CheckedRun(settings, task, pipeline, size, updates, device, weights, demonstrations, probes)
+    return CheckedRun(settings, task, pipeline, size, updates, device, weights, demonstrations, probes, planning)
 
 
 def _rescales_actions(settings: Settings, resuming: bool, source: dict[str, Any] | None) -> bool:

@@ -57,7 +57,8 @@ class Evaluator:
     def __init__(self, checked: CheckedRun, model: Any, folder: RunFolder, log: EpisodeLog) -> None:
         self._task, self._settings = checked.task, checked.settings
         self._model, self._folder, self._log = model, folder, log
-        self._agent = Agent(model.policy, self._task.interface)
+        planner = getattr(model, "planner", None)
+        self._agent = Agent(model.policy, self._task.interface, planner and planner.navigator)
         self.last: Result | None = None
         self.best: Result | None = None
         self.seconds = 0.0  # spent on evaluations by this process

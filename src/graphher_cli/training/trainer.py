@@ -15,6 +15,7 @@ from graphher_cli.algorithms.off_policy import PRETRAINING_SERIES
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.vector.tracker import EpisodeTracker
 from graphher_cli.errors import GraphTooLarge, RunInterrupted
+from graphher_cli.planner.planner import Planner
 from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training.callbacks import RunCallbacks, adapt_eval_envs, build_callbacks
 from graphher_cli.training.checks import CheckedRun
@@ -46,6 +47,7 @@ class Trainer:
         self.settings, self.model, self.folder, self.info = checked.settings, model, folder, info
         self.interface, self.envs = checked.task.interface, cast(EpisodeTracker, model.env)
         self.log = TrainingLog(checked, model, folder, checkpoint and checkpoint["log"])
+        self.planner = Planner(model, **checked.planning) if checked.planning else None
         self.evaluator = Evaluator(checked, model, folder, self.log)
         self.curriculum = Curriculum(self.settings, self.envs, getattr(model, "replay_buffer", None))
         self.symmetries = Symmetries(model)
@@ -104,6 +106,8 @@ class Trainer:
                 return
             self._update()
             self.symmetries.update(self._env_steps)
+            if self.planner:
+                self.planner.update(warn)
             seconds = time.perf_counter() - self.evaluator.seconds - started
             self.train_seconds += seconds
             self._evaluate_and_log()
@@ -167,6 +171,7 @@ class Trainer:
         if scores or new_stage or self._has_passed(self.settings.log.every, self.log.step):
             require_finite(self.model)
             more = self.curriculum.logged() | self.symmetries.logged() | scores
+            more |= self.planner.logged() if self.planner else {}
             self.log.write_row(self.step, self.train_seconds, more)
             self.folder.write_info(self._update_info())
 
@@ -189,7 +194,7 @@ class Trainer:
 
     def _live_state(self) -> dict[str, Any]:
         """The part of a checkpoint that changes within a rollout."""
-        parts = ("envs", "curriculum", "symmetries", "callbacks")
+        parts = ("envs", "curriculum", "symmetries", "callbacks", *["planner"] * bool(self.planner))
         return {"model": get_model_state(self.model)} | {name: getattr(self, name).get_state() for name in parts}
 
     def _save_rollout_start(self) -> None:
@@ -214,6 +219,8 @@ class Trainer:
         with self.curriculum.restoring(checkpoint["curriculum"]):
             self.model._last_obs, diverged = self.envs.restore(checkpoint["envs"], has_success)
         self.symmetries.set_state(checkpoint["symmetries"])
+        if self.planner:
+            self.planner.set_state(checkpoint["planner"])
         set_model_state(self.model, checkpoint["model"])
         if diverged:
             warn(
