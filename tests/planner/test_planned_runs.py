@@ -17,6 +17,7 @@ from graphher_cli.runs.folder import RunFolder
 
 MAZE = ["env=gym", "env.id=toy_maze_envs:Maze", "env.max_episode_steps=70", "scene=null", "planner=graph"]
 MAZE += ["planning.patience=10", "eval.every=null", "eval.episodes=5", "policy.net_arch=[32,32]", "algo.batch_size=64"]
+MAZE += ["buffer.horizon=10", "+pipeline.input.select.keys=[relative_goal]"]  # So it cannot learn the walls.
 
 
 def graph_of(run):
@@ -35,7 +36,7 @@ def successes(new_controller, episodes=5):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("maze") / "run", MAZE, "total_steps=5000", "n_envs=2")
+    return trained(tmp_path_factory.mktemp("maze") / "run", MAZE, "total_steps=3000", "n_envs=2")
 
 
 @pytest.mark.slow
@@ -82,11 +83,12 @@ def test_a_stopped_run_resumes_to_the_same_graph(algo, monkeypatch):
 def test_a_dataset_gives_the_graph_before_any_step():
     def round_the_wall(observation):
         x, y = observation["achieved_goal"]
-        return np.array([-1, 0] if y > 2.4 else [1, 0] if x < 3.4 else [0, 1], np.float32)
+        way = [-1, 0] if y > 2.4 else [1, 0] if x < 3.4 and y < 1 else [0, 1]
+        return rng.normal(way, 0.7).clip(-1, 1).astype(np.float32)
 
-    env = gymnasium.wrappers.TimeLimit(Maze(), 70)
-    source = stored("data", env, episodes_of(env, round_the_wall))
-    trained("run", MAZE, f"demos.source={source}", "offline.updates=400")
+    env, rng = gymnasium.wrappers.TimeLimit(Maze(), 60), np.random.default_rng(0)
+    source = stored("data", env, episodes_of(env, round_the_wall, count=10))
+    trained("run", MAZE, f"demos.source={source}", "offline.updates=1500", "planning.patience=30")
     assert info("run")["steps"] == 0
     assert info("run")["last_eval"]["success_any_step"] == 1
 
