@@ -222,15 +222,17 @@ def save_curves(name: str, trials: Iterable[Trial]) -> None:
             writer.writerows([trial.name, trial.seed, *(round(v, 2) for v in point)] for point in trial.curve)
 
 
-def per_call(*calls: Callable[[], object], repeats: int, rounds: int = 9) -> list[float]:
+def per_call(
+    *calls: Callable[[], object], repeats: int, rounds: int = 9, clock: Any = time.perf_counter
+) -> list[float]:
     """Each call's median seconds. The calls take turns, so that they meet the same machine."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds + 1):
         for call, taken in zip(calls, times, strict=True):
-            start = time.perf_counter()
+            start = clock()
             for _ in range(repeats):
                 call()
-            taken.append((time.perf_counter() - start) / repeats)
+            taken.append((clock() - start) / repeats)
     return [statistics.median(taken[1:]) for taken in times]
 
 

@@ -96,6 +96,14 @@ def evaluated(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+def untrained(overrides):
+    with check(Request.parse(overrides).draft()) as checked:
+        envs = build_envs(checked.settings, checked.task.interface, checked.task.rule)
+        model = build_model(checked.settings, envs, checked.input_pipeline, "cpu", checked.task.env)
+        share_goal_facts(model, checked.task_probes)
+        return model
+
+
 @pytest.fixture(scope="module")
 def buttons(tmp_path_factory):
     learning = "total_steps=1000", "algo.learning_rate=0.01", "eval.every=500", "log.every=500", "checkpoint.every=null"
@@ -159,17 +167,29 @@ def test_the_report_has_a_table_a_heat_map_and_a_hint_for_the_failing_task(butto
     ],
 )
 def test_hindsight_judges_each_row_by_its_own_task(overrides, tolerances):
-    draft = Request.parse(tiny("Point", "her", "ddpg", *overrides, "algo.buffer_size=400", "algo.n_steps=1")).draft()
-    with check(draft) as checked:
-        envs = build_envs(checked.settings, checked.task.interface, checked.task.rule)
-        model = build_model(checked.settings, envs, checked.input_pipeline, "cpu", checked.task.env)
-        share_goal_facts(model, checked.task_probes)
-        batch = model.learn(100).replay_buffer.sample(400)
+    model = untrained(tiny("Point", "her", "ddpg", *overrides, "algo.buffer_size=400", "algo.n_steps=1"))
+    batch = model.learn(100).replay_buffer.sample(400)
     after = {key: values.numpy() for key, values in batch.next_observations.items()}
     distances, tasks = np.linalg.norm(after["achieved_goal"] - after["desired_goal"], axis=1), after["task"].astype(int)
     assert np.array_equal(batch.rewards.numpy().ravel(), (distances <= np.take(tolerances, tasks.ravel())) - 1.0)
     assert set(tasks.ravel()[(distances > tolerances[1]) & (distances < tolerances[0])]) == {0, 1}
     assert model.replay_buffer.contract.facts.info_keys == [TASK_INDEX] and model.replay_buffer.store.infos is None
+
+
+def test_hindsight_follows_the_tasks_through_a_curriculum():
+    stage = "curriculum=[{kwargs:{tolerance:0.9},steps:40}]"
+    run = trained("run", tiny("Point", "her", "ddpg", "env.id=Picky-v0", "env.tasks={a:{},b:{}}", "scene=null", stage))
+    assert rows(run, "metrics")[-1]["curriculum/stage"] == "2"
+
+
+def test_each_task_may_scale_its_own_rewards():
+    scaled = *BUTTONS[:2], "env.tasks={a:{},b:{}}", "pipeline.learner.reward_scale.scale={b:0.25}"
+    model = untrained(tiny("Point", "rollout", "a2c", *scaled, "algo.n_steps=30"))
+    model.collect(model.start_learning(60))
+    tasks, rewards = model.rollout_buffer.observations["task"].ravel(), model.rollout_buffer.rewards.ravel()
+    assert [set(rewards[tasks == index]) for index in (0, 1)] == [{0, 1}, {0, 0.25}]
+    with pytest.raises(UsageError, match="'c', which is not among"):
+        untrained(tiny("Point", "her", "ddpg", *POINTS, "pipeline.learner.reward_scale.scale={c:2}"))
 
 
 @pytest.mark.slow

@@ -18,7 +18,8 @@ from graphher_cli.pipelines import Call
 from graphher_cli.policies.on_policy import ActorCriticPolicy
 from graphher_cli.policies.options import NETWORKS
 from graphher_cli.spaces.graphs import has_graph
-from graphher_cli.spaces.keys import REWARD
+from graphher_cli.spaces.keys import REWARD, TASK
+from graphher_cli.spaces.tasks import TaskIndex, task_names
 
 DIAGNOSED_STEPS = 256  # the steps of each rollout on which actions at a bound are counted
 
@@ -36,6 +37,7 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
     default_log_interval = 1
     policy: Any
     env: Any
+    _last_obs: Any
 
     def __init__(self, *args: Any, final_log_std: float | None = None, **kwargs: Any) -> None:
         self.final_log_std = final_log_std
@@ -45,7 +47,8 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         if self.rollout_buffer_class is None and has_graph(self.observation_space):
             self.rollout_buffer_class = GraphRolloutBuffer
         super()._setup_model()
-        self._prepare_learner_pipeline({REWARD: spaces.Box(-np.inf, np.inf, (1,))})
+        task = {TASK: TaskIndex(names)} if (names := task_names(self.observation_space)) else {}
+        self._prepare_learner_pipeline({REWARD: spaces.Box(-np.inf, np.inf, (1,)), **task})
         if self.final_log_std is not None:
             if not hasattr(self.policy, "log_std"):
                 raise UsageError("algo.final_log_std needs continuous actions. Set it to null, and use algo.ent_coef.")
@@ -84,6 +87,8 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
             observations, rewards, dones, infos = self._counted(env.step(actions))
             if len(self.learner_pipeline):
                 batch = {REWARD: torch.tensor(rewards[:, None], dtype=torch.float32, device=self.device)}
+                if task_names(self.observation_space):
+                    batch[TASK] = torch.tensor(self._last_obs[TASK], device=self.device)
                 rewards = self.learner_pipeline.forward(batch, Call(learning=True))[REWARD][:, 0].cpu().numpy()
             return observations, rewards.astype(np.float32), dones, infos
 

@@ -381,6 +381,11 @@ class Settings(Section):
         return BUFFERS[self.buffer.name].on_policy
 
     @property
+    def relabels_in_own_env(self) -> bool:
+        """Whether hindsight needs an env beside those that train: a worker is slow to ask, and may lack some tasks."""
+        return BUFFERS[self.buffer.name].hindsight and (self.workers or bool(self.env.task_names))
+
+    @property
     def last_step(self) -> int:
         """Where the run's clock ends. It counts the offline updates, and then the env steps."""
         return self.offline.updates + self.total_steps

@@ -11,7 +11,6 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from graphher_cli.envs.goal_wrapper import GoalWrapper
 from graphher_cli.errors import UsageError
 from graphher_cli.spaces.graphs import ranges
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, GOAL_KEYS, TASK_INDEX
@@ -189,17 +188,11 @@ class _ByTask:
     def __init__(self, envs: list[Any], name: str) -> None:
         self.__name__ = name
         self._function_of: Any = cache(lambda index: _local(envs[index], name))  # Copying an env takes time.
-        # If the tasks differ only in a distance, one call serves any number of them.
-        owners = [env and getattr(env.get_wrapper_attr(name), "__self__", None) for env in envs]
-        radii = [owner.tolerance if type(owner) is GoalWrapper else None for owner in owners]
-        self._radii = np.array(radii) if all(isinstance(radius, float) for radius in radii) else None
 
     def __call__(self, achieved: np.ndarray, desired: np.ndarray, infos: Any) -> Any:
         if isinstance(infos, dict):
             return self._function_of(infos[TASK_INDEX])(achieved, desired, infos)
         indices, results = np.array([info[TASK_INDEX] for info in infos]), np.empty(len(infos))
-        if self._radii is not None:
-            return (np.linalg.norm(achieved - desired, axis=-1) <= self._radii[indices]) - 1.0
         for index in set(indices.tolist()):
             rows = (indices == index).nonzero()[0]
             results[rows] = np.ravel(self._function_of(index)(achieved[rows], desired[rows], infos[rows]))

@@ -10,30 +10,40 @@ from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import conv_shape, is_grid, side_axes, width
 from graphher_cli.spaces.graphs import Rows, row_shape
-from graphher_cli.spaces.keys import ACTION, COUNTS, NEXT, REWARD
+from graphher_cli.spaces.keys import ACTION, COUNTS, NEXT, REWARD, TASK
+from graphher_cli.spaces.tasks import task_names
+
+Scales = list[PositiveFloat] | dict[str, PositiveFloat]
 
 
 class RewardScale(Piece):
     """Multiplies the rewards that the algorithm learns from. Logged returns keep the env's units.
 
-    With PPO and A2C, whose rewards arrive as a row per env, a list gives the envs a scale each, in turn.
+    A mapping gives some of `env.tasks` a scale each. With PPO and A2C, a list gives the envs one each, in turn.
     """
 
     places = ("learner",)
 
-    def __init__(self, scale: PositiveFloat | Annotated[list[PositiveFloat], Field(min_length=1)]) -> None:
+    def __init__(self, scale: PositiveFloat | Annotated[Scales, Field(min_length=1)]) -> None:
         super().__init__()
         self.scale = scale
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
-        """Refuses a list of scales for replayed transitions, whose envs are not known."""
+        """Refuses a list of scales for replayed transitions, whose envs are not known, and unknown tasks."""
         if isinstance(self.scale, list) and ACTION in space.spaces:
             raise UsageError(f"Piece '{self.name}' takes a scale per env only with PPO and A2C. Give one number.")
+        self._tasks = task_names(space)
+        for name in self.scale if isinstance(self.scale, dict) else ():
+            if name not in self._tasks:
+                raise UsageError(f"Piece '{self.name}' names '{name}', which is not among env.tasks.")
         return space
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Scales the rewards."""
         rewards = batch[REWARD]
+        if isinstance(self.scale, dict):
+            by_task = rewards.new_tensor([self.scale.get(name, 1) for name in self._tasks])
+            return batch | {REWARD: rewards * by_task[batch[TASK].long().view_as(rewards)]}
         if not isinstance(self.scale, list):
             return batch | {REWARD: rewards * self.scale}
         scales = [[self.scale[env % len(self.scale)]] for env in range(len(rewards))]

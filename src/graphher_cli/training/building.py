@@ -131,11 +131,6 @@ def build_envs(
     return TaskTracker(envs, names) if names else EpisodeTracker(envs)
 
 
-def relabels_in_own_env(settings: Settings) -> bool:
-    """Whether hindsight needs an env beside those that train: a worker is slow to ask, and may lack some tasks."""
-    return BUFFERS[settings.buffer.name].hindsight and (settings.workers or bool(settings.env.task_names))
-
-
 def build_model(
     settings: Settings, envs: VecEnv, input_pipeline: Pipeline, device: str, local_env: gymnasium.Env | None = None
 ) -> Any:
@@ -145,7 +140,7 @@ def build_model(
         constructors.policy_recipe(settings.policy, settings.algo), trust_code=True
     )
     buffer = constructors.buffer_constructor(settings.buffer, settings.env.success_key)
-    if local_env is not None and relabels_in_own_env(settings):
+    if local_env is not None and settings.relabels_in_own_env:
         buffer.arguments["env"] = local_env
     kind = "rollout" if settings.on_policy else "replay"
     model = algorithm.cls(

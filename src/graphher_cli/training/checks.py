@@ -36,7 +36,7 @@ from graphher_cli.runs.folder import RunFolder
 from graphher_cli.scenes.scene import Scene
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, KeyClash
 from graphher_cli.training import dry_run, memory, task_inspection
-from graphher_cli.training.building import build_input_pipeline, build_interface, build_model, relabels_in_own_env
+from graphher_cli.training.building import build_input_pipeline, build_interface, build_model
 from graphher_cli.training.callbacks import check_callbacks
 from graphher_cli.training.console import say, warn
 from graphher_cli.training.curriculum import stage_env
@@ -154,7 +154,7 @@ def _announce(settings: Settings, open_env: OpenEnv, scene_steps: int) -> None:
 
 def _keeps_env(settings: Settings) -> bool:
     """Whether the env goes on to serve for evaluation, or for hindsight's rewards if the training envs cannot."""
-    return bool(settings.eval.episodes) or relabels_in_own_env(settings)
+    return bool(settings.eval.episodes) or settings.relabels_in_own_env
 
 
 @contextlib.contextmanager

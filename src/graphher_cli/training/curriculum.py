@@ -136,9 +136,9 @@ class Curriculum:
         self._stages, self._envs = stages_of(settings), envs
         self.progress = Progress([0] * envs.num_envs)
         self._contract = getattr(buffer, "contract", None)
-        # With workers, hindsight has an env of its own to compute rewards, which must keep up with theirs.
+        # Hindsight may have an env of its own to compute rewards, which must keep up with those that train.
         self._reward_env: StagedEnv | None = None
-        if settings.curriculum and settings.workers and self._contract is not None:
+        if settings.curriculum and settings.relabels_in_own_env:
             self._reward_env = StagedEnv(lambda index: stage_env(settings, {}, index))
             self._switch_envs()
             buffer.set_env(self._reward_env)

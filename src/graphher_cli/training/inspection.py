@@ -1,6 +1,6 @@
 """What an env tells about its task: first by its spaces alone, and then by steps in it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -112,7 +112,7 @@ def _behind_pipelines(facts: SpaceFacts, env: gymnasium.Env, config: dict[str, A
     return facts._replace(graph=has_graph(space), images=any(map(is_picture, space.values())))
 
 
-def settle(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Settings, SceneSearch]:
+def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> tuple[Settings, SceneSearch]:
     """Finds or tests the scene and looks for an action mask, which are all that a draft leaves open."""
     declared, written = plan.scene.declared, draft.chosen(plan.facts)
     planned = draft.settings(plan.facts, declared)

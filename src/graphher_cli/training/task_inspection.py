@@ -35,17 +35,19 @@ def check_task_options(settings: Settings) -> None:
 def settle_tasks(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Draft, Settings, SceneSearch]:
     """Settles each task's goal and scene as if it were the only one. The run gets the scene that they share."""
     declared, goals, searches, masked = plan.scene.declared, {}, {}, False
+    planned = draft.settings(plan.facts, declared).env
+    for name, env in open_env(planned, draft.seed).get_wrapper_attr("task_envs").items():
+        with naming_task(name):
+            goals[name] = settled_goal(planned.of_task(name), env)
+    draft = draft.with_task_goals(goals)
+    envs = open_env(draft.settings(plan.facts, declared).env, draft.seed).get_wrapper_attr("task_envs")
     if declared is not None:  # The tolerance is each task's own.
         plan = plan._replace(scene=plan.scene._replace(declared=_without_tolerance(declared.as_config())))
-    for name in draft.env.task_names:
+    for name, env in envs.items():
         with naming_task(name):
-            alone = draft.of_task(name)
-            env = alone.settings(plan.facts, declared).env
-            goals[name] = settled_goal(env, open_env(env, draft.seed))
-            settings, searches[name] = settle(alone.with_goal(goals[name]), plan, open_env)
+            settings, searches[name] = settle(draft.of_task(name), plan, lambda *_, env=env: env)
             masked |= bool(settings.env.mask_actions)
-    draft = draft.with_task_goals(goals)
-    search = _joined(draft, plan, open_env, declared, searches)
+    search = _joined(draft, plan, envs, declared, searches)
     return draft, draft.settings(plan.facts, search.scene, masked), search
 
 
@@ -54,7 +56,7 @@ def _without_tolerance(scene: dict[str, Any]) -> Scene:
 
 
 def _joined(
-    draft: Draft, plan: Plan, open_env: OpenEnv, declared: Scene | None, searches: dict[str, SceneSearch]
+    draft: Draft, plan: Plan, envs: dict[str, Any], declared: Scene | None, searches: dict[str, SceneSearch]
 ) -> SceneSearch:
     steps = sum(search.steps for search in searches.values())
     scenes = {name: search.scene for name, search in searches.items() if search.scene}
@@ -64,9 +66,8 @@ def _joined(
         shared = shared_scene(scenes)
         for name in [name for name in searches if name not in scenes]:  # The trials may just have missed its object.
             with naming_task(name):
-                alone = draft.of_task(name)
-                env = open_env(alone.settings(plan.facts).env, draft.seed)
-                steps += check_declared(_without_tolerance(shared), alone.chosen(plan.facts), env).steps
+                config = draft.of_task(name).chosen(plan.facts)
+                steps += check_declared(_without_tolerance(shared), config, envs[name]).steps
     except UsageError as reason:
         if declared is not None:
             raise UsageError(
