@@ -221,8 +221,9 @@ def test_each_task_has_its_own_goal_and_the_same_command_extends_the_run():
     assert train(run, overrides, "total_steps=40") == 0 and info(run)["steps"] == 40
 
 
-def test_graph_policies_are_told_the_task():
-    run = trained("run", tiny("Springs", "her", "td3", "env.tasks={a:{},b:{}}", "total_steps=40"))
+def test_graph_policies_are_told_the_task_and_padding_holds_the_largest():
+    springs = "env.id=graphher/SpringNetwork-v0", "env.max_episode_steps=7", "env.kwargs.n_nodes=3", "total_steps=60"
+    run = trained("run", tiny("Springs", "her", "td3", *springs, "env.tasks={a:{},b:{},c:{n_nodes:7}}"))
     a, b = (SavedRun(run, task=name) for name in "ab")
     start = a.build_env().reset(seed=0)[0]
     assert weights(run) and not np.array_equal(*(one.agent.predict(start, deterministic=True)[0] for one in (a, b)))
