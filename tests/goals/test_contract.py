@@ -48,12 +48,9 @@ def test_a_maze_that_moves_its_goal_on_success_passes_the_contract():
 @pytest.mark.slow
 @pytest.mark.pybullet
 @pytest.mark.parametrize(("env_id", "batched"), [("PandaPush-v3", True), ("PandaFlip-v3", False)])
-def test_panda_passes_the_contract_though_flip_rewards_a_batch_pair_by_pair(env_id, batched, monkeypatch):
-    from panda_gym.pybullet import PyBullet
-
-    create_box = PyBullet.create_box  # Flip cannot load its cube's texture from every install, and needs none here.
-    monkeypatch.setattr(PyBullet, "create_box", lambda sim, texture=None, **options: create_box(sim, **options))
+def test_panda_passes_the_contract_though_flip_rewards_a_batch_pair_by_pair(env_id, batched):
     env = make_env(f"panda_gym:{env_id}", max_episode_steps=10)
+    env.unwrapped.compute_reward = env.unwrapped.task.compute_reward  # This undoes our repair of Flip's.
     buffer = filled_buffer(env, 30, ends_on_success=True)
     sample = assert_rewards_match_single_calls(env, buffer)
     env.close()

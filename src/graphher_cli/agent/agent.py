@@ -114,7 +114,7 @@ class Agent:
         with torch.no_grad():
             rows = self.policy.act(batch, deterministic).cpu()
         parts = rows.split(batch[COUNTS][:, 0].tolist()) if self.policy.per_node else rows
-        return [self.interface.to_env(part.numpy(), call.exploring) for part in parts], call.history or None
+        return [self.interface.to_env(part.numpy(), call, row) for row, part in enumerate(parts)], call.history or None
 
     def _unstacked(self, observation: Any) -> list[Any] | None:
         """The single observations in a batch, or None if `observation` is a single one itself."""

@@ -55,7 +55,7 @@ class Behaviour:
             return [part.numpy() for part in (self._objects.effector_of(rows), rows.positions, rows.goals)]
         seen = self._interface.transform(arrays, Call(episode_start=torch.ones(steps, dtype=torch.bool)))
         parts = seen[OBSERVATION][:, scene.effector.position], seen[ACHIEVED_GOAL], seen[DESIRED_GOAL]
-        return [part[:, None] for part in parts]
+        return [part[:, None, : scene.dimensions] for part in parts]
 
 
 def _flags(scene: Scene, effector: np.ndarray, objects: np.ndarray, goals: np.ndarray) -> dict[str, int]:

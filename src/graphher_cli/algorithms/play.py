@@ -62,7 +62,7 @@ class Play:
         """Raises `UsageError` unless the env has these columns and actions, and the bounds make a box."""
         leaves = observations.spaces if isinstance(observations, spaces.Dict) else {}
         sizes = {key: spaces.flatdim(leaves[key]) if key in leaves else 0 for key in (OBSERVATION, ACHIEVED_GOAL)}
-        fits = len(self.effector) == len(self.actions) == sizes[ACHIEVED_GOAL] in (2, 3)
+        fits = sizes[ACHIEVED_GOAL] >= len(self.effector) == len(self.actions) in (2, 3)
         fits = fits and max(self.effector) < sizes[OBSERVATION]
         if not fits or max(*self.actions, self.grip_action or 0) >= spaces.flatdim(actions):
             raise UsageError("algo.play needs a column and an action for each axis of the goal. Let a scene set them.")
@@ -84,9 +84,11 @@ class Play:
 
     def positions(self, observation: Arrays, env: int) -> np.ndarray:
         """The (3, 3) positions of the fingertips, the object and the goal, as the controller takes them."""
-        rows = [observation[OBSERVATION][env, self.effector], observation[ACHIEVED_GOAL][env]]
+        goals = [observation[key][env, : len(self.effector)] for key in (ACHIEVED_GOAL, DESIRED_GOAL)]
         positions = np.zeros((3, 3))
-        positions[:, : len(self.effector)] = np.array([*rows, observation[DESIRED_GOAL][env]])[:, self._axes]
+        positions[:, : len(self.effector)] = np.array([observation[OBSERVATION][env, self.effector], *goals])[
+            :, self._axes
+        ]
         return positions / self.stride
 
     def write(self, action: np.ndarray, move: np.ndarray, fingers: float) -> None:

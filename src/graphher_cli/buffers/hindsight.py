@@ -65,9 +65,10 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
     :param relay: a helper task that takes a share of each batch and guides exploration.
     :param goal_parts: lists of indices along the goal's first axis. Each relabelled row replaces one, at random.
     :param objects: relabels the goals of several objects apart, or gives credit for each.
+    :param jitter_share: the share of hindsight goals that are moved a little, so that near misses are learnt from.
     """
 
-    success_priority = 0.0
+    success_priority = jitter_share = 0.0
     marks_successes = False  # Whether batches have the key `exemplary`. An algorithm that imitates sets it.
     part_length = None  # Goals come from the whole episode, so it cannot be stored in parts.
     _built = (*EpisodeReplayBuffer._built, "env", "reward_model", "selection", "_tally")
@@ -100,6 +101,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         relay: Relay | None = None,
         goal_parts: list[list[int]] | None = None,
         objects: Objects | None = None,
+        jitter_share: Share = 0.0,
     ) -> None:
         require_goal_keys(observation_space)
         require_in_bounds(
@@ -114,11 +116,14 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
             objects.require_fit(observation_space[ACHIEVED_GOAL])
             if objects.relabel_apart and relabel != "sample":
                 raise UsageError("objects.relabel_apart needs relabel=sample, since episode_end stores whole goals.")
+        goal = observation_space[ACHIEVED_GOAL]
+        if jitter_share and (type(goal) is not spaces.Box or goal.dtype.kind != "f" or len(goal.shape) != 1):
+            raise UsageError("buffer.jitter_share needs goals that are one vector of floats. Set it to 0.")
         self.n_sampled_goal, self.her_ratio = n_sampled_goal, n_sampled_goal / (n_sampled_goal + 1)
         self.goal_selection_strategy: Any = goal_selection_strategy
         self.horizon, self.relabel, self.goal_parts = horizon, relabel, goal_parts
         self.priority_share, self.priority_cap, self.still_distance = priority_share, priority_cap, still_distance
-        self.success_priority = success_priority
+        self.success_priority, self.jitter_share = success_priority, jitter_share
         self.ends_on_success, self.keep_extra_reward, self.success_key = ends_on_success, keep_extra_reward, success_key
         self.relay, self.objects, self.copy_info_dict = relay, objects or Objects(), copy_info_dict
         super().__init__(
@@ -158,6 +163,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         return HindsightSampler(
             self.store, self.rng, self.n_steps, self.gamma, self.reward_model, self.selection, self.her_ratio,
             self.priority_share, self.goal_parts, self._fixes_goals, self.marks_successes, self._tally,
+            self.jitter_share,
         )  # fmt: skip
 
     def set_env(self, env: Any) -> None:

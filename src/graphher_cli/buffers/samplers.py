@@ -20,6 +20,7 @@ from graphher_cli.spaces.graphs import NodeRows
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, FIXED, GOES_ON, STEP_ENDING, STEP_REWARD
 
 STRATEGIES = ("future", "final", "episode", "random", "actual")
+LEAST_JITTER, MOST_JITTER = 1 / 150, 1 / 4  # how far a goal is moved, as a part of the spread of goals
 NO_GOAL = -1  # Stands in a stored reference's place where no goal fitted. No row has a negative number.
 
 Strategy = str | Enum | Mapping[str, float]
@@ -151,6 +152,7 @@ class HindsightSampler(Sampler):
     fixed: bool = False  # Whether goals and returns are recalled from what `fix` gave when each episode ended.
     marks_successes: bool = False
     tally: Counter[str] = field(default_factory=Counter)  # of the rows that were drawn, relabelled and rewarded
+    jitter_share: float = 0.0
 
     def draw(self, count: int) -> Draw:
         """Chooses `count` steps, `priority_share` of them by their episode's priority."""
@@ -166,7 +168,7 @@ class HindsightSampler(Sampler):
             goals = self._goals(draw.rows[chosen], references)
             if self.rewards.objects.relabel_apart:
                 goals = self._redraw_apart(draw.where(chosen), goals)
-            batch = self._relabel(draw, NewGoals(chosen, goals))
+            batch = self._relabel(draw, NewGoals(chosen, self._jittered(goals) if self.jitter_share else goals))
         self._count(batch)
         if self.marks_successes:
             first, last = (self.store.read(rows)[STEP_REWARD] for rows in (draw.first, draw.last - 1))
@@ -209,6 +211,14 @@ class HindsightSampler(Sampler):
         if self.parts:
             kept = ~goals.mask_of(self.parts, self.rng.integers(len(self.parts), size=len(rows)))
             goals.values[kept] = self.store.read(rows)[DESIRED_GOAL][kept]
+        return goals
+
+    def _jittered(self, goals: Goals) -> Goals:
+        """Moves some goals by a part of the difference between two stored ones, which needs no unit of length."""
+        rows = (self.rng.random(len(goals.values)) < self.jitter_share).nonzero()[0]
+        stored = self.store.read(self.store.draw(2 * len(rows), self.rng).rows)[ACHIEVED_GOAL]
+        parts = LEAST_JITTER * (MOST_JITTER / LEAST_JITTER) ** self.rng.random((len(rows), 1))
+        goals.values[rows] += parts * (stored[: len(rows)] - self.rng.permutation(stored[len(rows) :]))
         return goals
 
     def _redraw_apart(self, draw: Draw, goals: Goals) -> Goals:

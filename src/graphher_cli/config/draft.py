@@ -46,15 +46,15 @@ class Draft:
         self._named = _named_choices(self.config)
         self._tunings = composer.options("tuned")
         self._tuned_like = Choices(*map(self._tuned_ancestor, Choices._fields, self._named))
+        self._step_action: Config | None = None
         self._composed = {tuple(overrides): self.config}
 
     def with_goal(self, settled: GoalSettings | None) -> Draft:
-        """This draft with `settled`'s reward and tolerance, where its own `env.goal` leaves them open."""
+        """This draft with `settled`'s reward, radius and tolerance, where its own `env.goal` leaves them open."""
         if self.env.goal is None or settled is None:
             return self
-        taken = {
-            key: getattr(settled, key) for key in ("reward", "tolerance") if getattr(self.env.goal, key) in (AUTO, None)
-        }
+        left_open = [key for key in ("reward", "radius", "tolerance") if getattr(self.env.goal, key) in (AUTO, None)]
+        taken = {key: getattr(settled, key) for key in left_open}
         draft = copy.copy(self)
         draft.env = self.env.model_copy(update={"goal": self.env.goal.model_copy(update=taken)})
         return draft
@@ -71,9 +71,15 @@ class Draft:
         for name in self.env.task_names:
             if goal := self.of_task(name).with_goal(settled.get(name)).env.goal:
                 entry: Any = tasks[name]
-                entry["goal"] = entry.get("goal", {}) | goal.model_dump(include={"reward", "tolerance"})
+                entry["goal"] = entry.get("goal", {}) | goal.model_dump(include={"reward", "radius", "tolerance"})
         draft = copy.copy(self.with_goal(next(filter(None, settled.values()), None)))
         draft.env = draft.env.model_copy(update={"tasks": tasks})
+        return draft
+
+    def with_step_action(self, arguments: Config | None) -> Draft:
+        """This draft with the `step_action` piece as its action pipeline, if there are arguments for one."""
+        draft = copy.copy(self)
+        draft._step_action = arguments or self._step_action
         return draft
 
     def choices(self, facts: SpaceFacts) -> Choices:
@@ -103,7 +109,8 @@ class Draft:
         config = self._compose(overrides)
         if scene and "tuned/scene" in self._groups and str(config.get("tuning") or "any/").startswith("any/"):
             option = f"{like.algo}_{like.policy}"
-            option = option if option in self.composer.options("tuned/scene") else "any"
+            options = [f"pose_{option}"] * bool(self.env.goal and self.env.goal.angles) + [option, "any"]
+            option = next(one for one in options if one in self.composer.options("tuned/scene"))
             config = self._compose([f"tuned/scene={option}", *overrides])
         if self._task is not None:
             config = config | {"env": task_env(config["env"], self._task)}
@@ -111,6 +118,8 @@ class Draft:
             config = config | {"env": config["env"] | {"tasks": self.env.tasks}}
         if self.env.goal:
             config = config | {"env": config["env"] | {"goal": self.env.goal.model_dump()}}
+        if self._step_action:
+            config = config | {"pipeline": config["pipeline"] | {"action": {"step_action": self._step_action}}}
         return _without_hindsight(config) if control else config
 
     def settings(self, facts: SpaceFacts, scene: Scene | None = None, masked: bool = False) -> Settings:

@@ -51,7 +51,8 @@ def _wrapped(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env:
         env = instance_of(gymnasium.Env, spec, f"env.wrappers[{index}]", env)
     if goal := settings.goal:
         places = goal_mapping(goal)
-        env = GoalWrapper(env, places.achieved, places.desired, goal.tolerance, goal.reward, settings.success_key)
+        test = goal.tolerance, goal.reward, settings.success_key, goal.pose, goal.n_levels
+        env = GoalWrapper(env, places.achieved, places.desired, *test)
     if settings.drop_keys:
         env = _without_keys(env, settings.drop_keys)
     return with_observed_mask(env) if settings.mask_actions else env

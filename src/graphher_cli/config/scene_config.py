@@ -1,20 +1,24 @@
 """Merges what follows from a scene into a config, so that nothing that trains or loads needs to know of scenes."""
 
 from graphher_cli.config.capabilities import AUTO, BUFFERS, POLICIES
+from graphher_cli.config.settings import GoalSettings
 from graphher_cli.errors import UsageError
 from graphher_cli.scenes.derived import Config, derived_config, entity_graph, merged, with_withheld_heading
 from graphher_cli.scenes.learning import USUAL_GAMMA, learning_config
 from graphher_cli.scenes.scene import Scene
 
+JITTER_SHARE = 0.5  # A tight tolerance is learnt from goals that were just missed.
+
 
 def with_scene(config: Config, scene: Scene | None) -> Config:
     """`config` with what follows from the scene underneath it, so that the user's own keys win."""
+    config = _with_goal(config)
     env, buffer = dict(config["env"]), dict(config["buffer"])
     known = env.pop("scene", None)
     # A preset's columns give any algorithm a graph, also with scene=null.
     if known and Scene.checked(known).object.position and known.get("objects") is None:
         env["entity_graph"] = merged(entity_graph(Scene.checked(known)), env.get("entity_graph") or {})
-    derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs) if scene else None
+    derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs, env.get("goal")) if scene else None
     if derived and env.get("action_repeat") == AUTO:
         env |= {"action_repeat": 1} if (config.get("demos") or {}).get("source") else derived["env"]
     if buffer.get("priority_cap") == AUTO:
@@ -38,11 +42,25 @@ def with_scene(config: Config, scene: Scene | None) -> Config:
     return config | {"pipeline": own | _pipelines(derived["pipeline"], own)}
 
 
+def _with_goal(config: Config) -> Config:
+    """`config` with what follows from the rotations and the levels of `env.goal`, also without a scene."""
+    if not config["env"].get("goal"):
+        return config
+    goal, inputs = GoalSettings.checked(config["env"]["goal"], "env.goal."), config["pipeline"]["input"]
+    if goal.n_levels > 1 and BUFFERS[config["buffer"]["name"]].hindsight:
+        config = config | {"buffer": {"jitter_share": JITTER_SHARE} | config["buffer"]}
+    if goal.pose.columns and isinstance(inputs, dict) and isinstance(own := inputs.get("relative_goal"), dict):
+        pose = goal.model_dump(include=set(goal.pose._fields), exclude_defaults=True)
+        config = merged(config, {"pipeline": {"input": {"relative_goal": pose | own}}})
+    return config
+
+
 def _with_learning(config: Config, scene: Scene | None) -> Config:
     """`config` with what follows from the scene's time scale, and with the input that the env's own task needs."""
     env, algo, pipeline = config["env"], config["algo"], config["pipeline"]
     repeat = env.get("action_repeat")
-    derived = learning_config(scene, repeat if isinstance(repeat, int) and repeat > 0 else 1) if scene else {}
+    turns = bool((env.get("goal") or {}).get("angles"))
+    derived = learning_config(scene, repeat if isinstance(repeat, int) and repeat > 0 else 1, turns) if scene else {}
     env = env | {key: value for key, value in derived.get("env", {}).items() if env.get(key) is None}
     if algo.get("gamma") == AUTO:
         algo = algo | {"gamma": derived.get("algo", {}).get("gamma", USUAL_GAMMA)}

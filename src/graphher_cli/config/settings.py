@@ -14,6 +14,7 @@ from graphher_cli.config.capabilities import BUFFERS, POLICIES
 from graphher_cli.config.sections import OpenSection, Section
 from graphher_cli.config.tasks import task_entries, task_env
 from graphher_cli.errors import UsageError
+from graphher_cli.spaces.poses import Pose
 
 RESERVED_NAMES = {
     *("step", "env", "length", "return", "return_std", "episodes", "success", "success_rate", "success_key"),
@@ -88,6 +89,25 @@ class GoalSettings(Section):
         "auto",
         "What is learnt: the success `flag`, the `tolerance` test or the `env`'s reward. `auto` prefers the flag.",
     )
+    angles: list[NonNegativeInt] = setting([], "Those of the goal's own columns that are angles, in radians.")
+    quaternion: Annotated[list[NonNegativeInt], Field(min_length=4, max_length=4)] | None = setting(
+        None, "Those that are a quaternion, in the order w, x, y, z."
+    )
+    symmetry: PositiveInt = setting(1, "How often the object looks the same in one turn, about its own z axis.")
+    radius: PositiveFloat | None = setting(None, "The distance that one radian counts as. `null` measures one.")
+    levels: Annotated[int, Field(ge=1, le=8)] | None = setting(
+        None, "The tolerance test is the mean of so many, each 3 times as loose. `null` is 4 with a rotation, else 1."
+    )
+
+    @property
+    def pose(self) -> Pose:
+        """The goal's rotations."""
+        return Pose(self.angles, self.quaternion or (), self.symmetry, self.radius or 1.0)
+
+    @property
+    def n_levels(self) -> int:
+        """`levels`, or its default."""
+        return self.levels or (4 if self.pose.columns else 1)
 
 
 class EnvSettings(Section):

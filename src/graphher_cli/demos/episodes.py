@@ -61,13 +61,15 @@ def given_action_space(interface: EnvInterface, declared: spaces.Space | None = 
     return spaces.Sequence(space, stack=True) if rows_implied and not isinstance(space, spaces.Sequence) else space
 
 
-def read_episodes(dataset: Dataset, interface: EnvInterface) -> Iterator[Episode]:
+def read_episodes(dataset: Dataset, interface: EnvInterface, with_actions: bool = True) -> Iterator[Episode]:
     """The episodes of what `fit_dataset` gave. Raises `UsageError` at the first bad one, naming it and the key."""
     for group in _groups(_encoded(dataset, interface)):
         for (raw, encoded), (observations, added) in zip(group, _through_env_pipeline(group, interface), strict=True):
             with naming(dataset.source, raw.number):
                 _require_finite(observations, interface.observation_space)
-                actions = _policy_actions(interface, raw.actions, observations)
+                actions = (
+                    _policy_actions(interface, raw.actions, observations, encoded) if with_actions else np.empty(0)
+                )
             yield Episode(raw.number, observations, encoded, actions, raw.rewards, raw.terminated, raw.infos, added)
 
 
@@ -135,7 +137,7 @@ def _require_finite(observations: Arrays, space: spaces.Dict) -> None:
             require_all(np.isfinite(values), values, f"the observation's '{key}'", "which is no finite number", counts)
 
 
-def _policy_actions(interface: EnvInterface, stored: Leaves, observations: Arrays) -> np.ndarray:
+def _policy_actions(interface: EnvInterface, stored: Leaves, observations: Arrays, encoded: Arrays) -> np.ndarray:
     """The actions that the policy would have chosen: a row for each step or node, with continuous ones in [-1, 1]."""
     space: Any = given_action_space(interface)
     counts = observations[COUNTS][:-1, 0] if interface.action == "per_node" else None
@@ -152,8 +154,9 @@ def _policy_actions(interface: EnvInterface, stored: Leaves, observations: Array
     _require_within(pipeline.space[ACTION], given, counts, "If the env clips them, set demos.clip_actions=true.")
     if len(pipeline):
         with torch.no_grad():
-            undone = pipeline.inverse({ACTION: to_tensor(given)})
-            actions, again = undone[ACTION].numpy(), pipeline.forward(undone, Call())[ACTION].numpy()
+            call = Call(observed={key: values[:-1] for key, values in encoded.items()})
+            undone = pipeline.inverse({**call.observed, ACTION: to_tensor(given)})[ACTION]
+            actions, again = undone.numpy(), pipeline.forward({ACTION: undone}, call)[ACTION].numpy()
         problem = f"which the action pipeline ({' > '.join(pipeline.names)}) does not give back"
         restored = np.abs(again - given) <= _slack(pipeline.space[ACTION])
         require_all(restored, given, ACTIONS, problem, counts, "A piece of your own needs an `inverse` method.")

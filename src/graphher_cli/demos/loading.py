@@ -126,7 +126,8 @@ def _infos(episode: Episode, needed: Iterable[str], flag: str | None = None) -> 
 
 def reward_check(dataset: Dataset, interface: EnvInterface, env: gymnasium.Env) -> Check | None:
     """Holds episodes to the env's `compute_reward`, if it has one that explains the env's own steps."""
-    real = list(read_episodes(dataset.of(dataset.env_episodes), interface))
+    # Replayed from another start, an absolute target may be beyond the policy's step.
+    real = list(read_episodes(dataset.of(dataset.env_episodes), interface, with_actions=False))
     # An env piece may change the goals, or be what names them.
     for piped, space in ((False, interface.codec.space), (True, interface.observation_space)):
         with contextlib.suppress(UsageError), warnings.catch_warnings(action="ignore"):

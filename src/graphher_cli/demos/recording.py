@@ -47,9 +47,8 @@ class NoisyPolicy:
         return copy.deepcopy(self._action)
 
     def _decided(self, observation: Any) -> Any:
-        arrays = self._interface.observe(
-            [observation], Call(episode_start=torch.tensor([False]), history=self._history)
-        )
+        call = Call(episode_start=torch.tensor([False]), history=self._history)
+        arrays = self._interface.observe([observation], call)
         if self._navigator:
             arrays = self._navigator.guide(arrays, self._history, np.array([False]))
         with torch.no_grad():
@@ -58,7 +57,7 @@ class NoisyPolicy:
             raise FloatingPointError("the policy gave a NaN action; check the env's observations")
         if self._noise:
             rows = self._disturbed(rows, arrays)
-        return self._interface.to_env(rows if self._policy.per_node else np.asarray(rows[0]))
+        return self._interface.to_env(rows if self._policy.per_node else np.asarray(rows[0]), call)
 
     def _disturbed(self, rows: np.ndarray, observation: dict[str, np.ndarray]) -> np.ndarray:
         space, rng = self._interface.action_space, self._rng

@@ -88,7 +88,7 @@ class AdaptedEnv(gymnasium.Wrapper):
         self.observation_space = self.interface.observation_space
         self.action_space = self.interface.action_space
         self._history: dict[str, torch.Tensor] = {}
-        self._n_nodes = 0
+        self._n_nodes, self._last_call = 0, Call(exploring=True)
 
     def reset(self, **kwargs: Any) -> tuple[Arrays, dict[str, Any]]:
         """Resets the env and the env pipeline's history."""
@@ -100,7 +100,7 @@ class AdaptedEnv(gymnasium.Wrapper):
         action = np.asarray(action)
         if self.interface.action == "per_node":
             action = action[: self._n_nodes]
-        observation, reward, terminated, truncated, info = self.env.step(self.interface.to_env(action, exploring=True))
+        observation, reward, terminated, truncated, info = self.env.step(self.interface.to_env(action, self._last_call))
         call = self._call(episode_start=False)
         padded = self._padded(observation, call)
         if call.info:
@@ -111,7 +111,7 @@ class AdaptedEnv(gymnasium.Wrapper):
         return Call(exploring=True, episode_start=torch.tensor([episode_start]), history=self._history)
 
     def _padded(self, observation: Any, call: Call) -> Arrays:
-        packed = self.interface.observe([observation], call)
+        packed, self._last_call = self.interface.observe([observation], call), call
         padded = {}
         for key, leaf in self.interface.observation_space.items():
             values = packed[key]

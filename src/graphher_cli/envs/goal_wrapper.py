@@ -19,6 +19,7 @@ from graphher_cli.spaces.keys import (
     GOAL_REWARD,
     OBSERVATION,
 )
+from graphher_cli.spaces.poses import LEVEL_RATIO, Pose
 
 UNDISCOUNTED_HORIZON = 1000  # the steps that stand for "for ever" if gamma is 1
 
@@ -88,6 +89,8 @@ class GoalWrapper(gymnasium.Wrapper):
     :param tolerance: a distance, or a limit for each column. None is one that inspection has yet to measure.
     :param reward: what a step pays. `tolerance` is that test, `flag` is the env's success flag less 1, and `env` is
         the env's own reward. `auto`, which inspection has yet to settle, pays as `flag` does.
+    :param pose: which of the goal's columns are rotations.
+    :param levels: the test is the mean of so many, each `LEVEL_RATIO` times as loose as the last.
     """
 
     def __init__(
@@ -98,8 +101,11 @@ class GoalWrapper(gymnasium.Wrapper):
         tolerance: float | list[float] | None,
         reward: str = "tolerance",
         success_key: str | None = None,
+        pose: Pose | None = None,
+        levels: int = 1,
     ) -> None:
         super().__init__(env)
+        self.pose, self._looseness = pose or Pose(), float(LEVEL_RATIO) ** np.arange(levels)
         self.tolerance, self._reward, self._success_key = tolerance, reward, success_key
         self._mapping = GoalMapping(achieved, desired)
         space = env.observation_space
@@ -114,6 +120,7 @@ class GoalWrapper(gymnasium.Wrapper):
         size = sizes.pop() if sizes else np.size(_info_value(ACHIEVED_GOAL, achieved, env.reset(seed=0)[1]))
         if isinstance(tolerance, list) and len(tolerance) != size:
             raise UsageError(f"env.goal.tolerance has {len(tolerance)} values, and a goal {size}. Give 1 or {size}.")
+        self.pose.require_fit(size)
         if desired.is_observed:
             leaf = leaves.pop(desired.key)
             if len(kept := np.delete(np.arange(leaf.shape[0]), desired.columns or slice(None))):
@@ -123,10 +130,12 @@ class GoalWrapper(gymnasium.Wrapper):
 
     def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
         """The reward of one pair of goals, or of each pair in a batch."""
-        gap = achieved_goal - desired_goal
+        gap = self.pose.gap(achieved_goal, desired_goal)
         if isinstance(self.tolerance, list):
-            return (np.abs(gap) <= self.tolerance).all(axis=-1) - 1.0
-        return (np.linalg.norm(gap, axis=-1) <= (self.tolerance or 0)) - 1.0
+            met = (np.abs(gap)[..., None, :] <= np.outer(self._looseness, self.tolerance)).all(axis=-1)
+        else:
+            met = np.linalg.norm(gap, axis=-1, keepdims=True) <= self._looseness * (self.tolerance or 0)
+        return met.mean(axis=-1) - 1.0
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         """Starts an episode, and forgets the goals of the last one."""
@@ -150,6 +159,24 @@ class GoalWrapper(gymnasium.Wrapper):
         elif self.tolerance is not None:
             info.setdefault("is_success", reward == 0)
         return observation, reward, terminated, truncated, info
+
+
+class PositionGoals(gymnasium.ObservationWrapper):
+    """A view of an env whose goals end in an angle, with their positions alone. It is what a scene describes."""
+
+    def __init__(self, env: gymnasium.Env, axes: int, tolerance: float) -> None:
+        super().__init__(env)
+        self._axes, self._tolerance = axes, tolerance
+        goals = {key: spaces.Box(-np.inf, np.inf, (axes,), np.float64) for key in GOAL_KEYS}
+        self.observation_space = spaces.Dict(env.observation_space.spaces | goals)  # type: ignore[attr-defined]
+
+    def observation(self, observation: Any) -> Any:
+        """Leaves the angles out."""
+        return observation | {key: observation[key][: self._axes] for key in GOAL_KEYS}
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        """0 within the tolerance, and otherwise -1."""
+        return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) <= self._tolerance) - 1.0
 
 
 def worst_return(worst_reward: float, gamma: float) -> float:

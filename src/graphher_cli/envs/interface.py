@@ -221,7 +221,8 @@ class EnvInterface:
 
     def observe(self, observations: Sequence[Any], call: Call) -> Arrays:
         """Encodes the env's observations as one packed batch, and runs the env pipeline on it."""
-        return self.transform(self.encode(observations), call)
+        call.observed = encoded = self.encode(observations)
+        return self.transform(encoded, call)
 
     def encode(self, observations: Sequence[Any]) -> Arrays:
         """Encodes the env's observations as one packed batch."""
@@ -243,17 +244,19 @@ class EnvInterface:
         # A leaf that no piece replaced keeps its own dtype, which may be float64.
         return {key: arrays[key] if value is given.get(key) else value.numpy() for key, value in result.items()}
 
-    def to_env(self, action: np.ndarray, exploring: bool = False) -> Any:
-        """Runs the action pipeline on one unpadded action, and returns it in the env's own form."""
+    def to_env(self, action: np.ndarray, call: Call | None = None, row: int = 0) -> Any:
+        """One unpadded action in the env's own form, after the action pipeline. It answers this `row` of `observe`."""
         space: Any = self.env_action_space
         per_node = self.action == "per_node"
         if len(self.action_pipeline):
             rows = to_tensor(action if per_node else action[None])
+            call = call or Call()
+            call = Call(call.exploring, observed={key: values[row : row + 1] for key, values in call.observed.items()})
             with torch.no_grad():
-                action = self.action_pipeline.forward({ACTION: rows}, Call(exploring))[ACTION].numpy()
+                action = self.action_pipeline.forward({ACTION: rows}, call)[ACTION].numpy()
         if per_node and not self._flat_rows:
-            row: Any = space.feature_space if isinstance(space, spaces.Sequence) else space
-            action = env_action(row, action, leading=(len(action),))
+            leaf: Any = space.feature_space if isinstance(space, spaces.Sequence) else space
+            action = env_action(leaf, action, leading=(len(action),))
             return tuple(action) if isinstance(space, spaces.Sequence) and not space.stack else action
         if isinstance(space, spaces.Discrete):
             return int(action.item()) + int(space.start)

@@ -1,6 +1,7 @@
 """Repairs of known packages' quirks. This is the only code that looks at an env's class."""
 
 import contextlib
+import functools
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,13 +19,22 @@ from graphher_cli.errors import UsageError
 @contextlib.contextmanager
 def construction(spec: EnvSpec | None) -> Iterator[dict[str, Any]]:
     """The block in which to build an env. It gives the arguments that the env's package needs by default."""
-    if spec is None or spec.namespace != "gym_hil":
+    if spec and spec.namespace == "gym_hil":
+        with off_screen() as problem:  # Its constructor draws, whether or not pictures are observed.
+            if problem:
+                raise UsageError(problem)
+            yield {"reset_delay_seconds": 0} if "env_id" in spec.kwargs else {}  # The pause is for a person.
+    elif spec and spec.entry_point == "panda_gym.envs:PandaFlipEnv":
+        from panda_gym.pybullet import PyBullet
+
+        stock = PyBullet.create_box  # The wheel lacks the cube's texture.
+        PyBullet.create_box = lambda *args, texture=None, **kwargs: stock(*args, **kwargs)
+        try:
+            yield {}
+        finally:
+            PyBullet.create_box = stock
+    else:
         yield {}
-        return
-    with off_screen() as problem:  # Its constructor draws, whether or not pictures are observed.
-        if problem:
-            raise UsageError(problem)
-        yield {"reset_delay_seconds": 0} if "env_id" in spec.kwargs else {}  # That pause is for a person at the keys.
 
 
 def repaired(env: gymnasium.Env) -> gymnasium.Env:
@@ -40,12 +50,20 @@ def repaired(env: gymnasium.Env) -> gymnasium.Env:
         bare.generate_mujoco_observations = _fetch_observer(bare)
     if "metaworld.sawyer_xyz_env" in modules and "reset" not in vars(bare):
         _repair_meta_world(bare)
+    if type(getattr(bare, "task", None)).__module__ == "panda_gym.envs.tasks.flip":
+        bare.compute_reward = functools.partial(_flip_reward, bare.task.distance_threshold, bare.task.reward_type)
     seeding = {
         "panda_gym.envs.core": SeededPanda,
         "gym_hil.mujoco_gym_env": SeededHil,
         "ogbench.manipspace.envs.manipspace_env": SeededOgbench,
     }
     return next((wrapper(env) for module, wrapper in seeding.items() if module in modules), env)
+
+
+def _flip_reward(threshold: float, kind: str, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+    """PandaFlip's reward. On a batch, the stock one compares every achieved goal with every desired one."""
+    distance = 1 - np.sum(achieved_goal * desired_goal, axis=-1) ** 2
+    return -np.float32(distance > threshold if kind == "sparse" else distance)
 
 
 def _repair_meta_world(env: Any) -> None:

@@ -178,6 +178,7 @@ def _piece_inputs(module: OnnxPolicy, example: Tensors) -> Iterator[tuple[str, _
         elif place == "action":
             batch = {ACTION: module.policy.act(Batch(observed))}
         call = Call(episode_start=example[EPISODE_START] != 0, history={}) if module.has_history else Call()
+        call.observed = module.encode(example)
         for piece in pipeline.leaves():
             yield place, _Alone(piece, dict(call.shared)), batch
             batch = piece.forward(batch, call)

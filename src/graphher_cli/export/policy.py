@@ -181,8 +181,9 @@ class OnnxPolicy(torch.nn.Module):
         """The deterministic action for the file's inputs, and then the next history."""
         history = {name.removeprefix(HISTORY): v for name, v in values.items() if self.is_history(name)}
         call = Call(episode_start=values[EPISODE_START] != 0, history=dict(history)) if self.has_history else Call()
-        batch = Batch(self.env_pipeline.forward(self.encode(values), call))
-        action = self.decode(self.action_pipeline.forward({ACTION: self.policy.act(batch)}, Call())[ACTION])
+        observed = self.encode(values)
+        action = self.policy.act(Batch(self.env_pipeline.forward(observed, call)))
+        action = self.decode(self.action_pipeline.forward({ACTION: action}, Call(observed=observed))[ACTION])
         return [action, *(call.history[slot] for slot in history)]
 
     def is_history(self, name: str) -> bool:

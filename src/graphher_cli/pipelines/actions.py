@@ -1,13 +1,17 @@
 """Pieces between the policy's action and the env's."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import torch
 from gymnasium import spaces
+from pydantic import PositiveFloat
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.graphs import Rows, row_shape
-from graphher_cli.spaces.keys import ACTION
+from graphher_cli.spaces.keys import ACTION, OBSERVATION
 
 Bound = float | list[float] | None
 
@@ -76,3 +80,46 @@ class RescaleAction(BoundedActionPiece):
         """Maps the range onto [-1, 1]."""
         width = self.highest - self.lowest
         return {ACTION: 2 * (batch[ACTION] - self.lowest) / torch.where(width > 0, width, 1) - 1}
+
+
+class StepAction(RescaleAction):
+    """Lets the policy act in steps from where the robot is, in an env whose actions are absolute targets.
+
+    `columns` gives, for each action, the column of the env's own `key` that it is a target for. An action of 1 is a
+    target `step` beyond it, within the env's range. An action whose column is null, such as the fingers', is rescaled.
+    """
+
+    steps: torch.Tensor
+    are_targets: torch.Tensor
+
+    def __init__(
+        self, columns: list[int | None], step: PositiveFloat | list[PositiveFloat], key: str = OBSERVATION
+    ) -> None:
+        super().__init__()
+        self.columns, self.step, self.key = columns, step, key
+
+    def fit(self, space: spaces.Dict) -> spaces.Box:
+        """Sets the range and the steps."""
+        box, count = super().fit(space), len(self.columns)
+        steps = self.step if isinstance(self.step, list) else [self.step] * count
+        if box.shape != (count,) or len(steps) != count:
+            raise UsageError(f"Piece '{self.name}' needs a column and a step for each of the actions in {box}.")
+        self.register_buffer("steps", torch.tensor(steps, dtype=torch.float32), persistent=False)
+        self.register_buffer("are_targets", torch.tensor([c is not None for c in self.columns]), persistent=False)
+        return box
+
+    def _origin(self, observed: Mapping[str, Any]) -> torch.Tensor:
+        columns = [column or 0 for column in self.columns]
+        values = torch.as_tensor(observed[self.key])
+        self.require_indices(self.key, columns, values.shape[-1])
+        return values[:, columns].float()
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        """Adds the steps to the observed positions."""
+        targets = torch.clamp(self._origin(call.observed) + batch[ACTION] * self.steps, self.lowest, self.highest)
+        return {ACTION: torch.where(self.are_targets, targets, super().forward(batch, call)[ACTION])}
+
+    def inverse(self, batch: Tensors) -> Tensors:
+        """Takes the positions, which the batch holds beside the targets, from those."""
+        steps = (batch[ACTION] - self._origin(batch)) / self.steps
+        return {ACTION: torch.where(self.are_targets, steps, super().inverse(batch)[ACTION])}

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
@@ -16,7 +16,7 @@ MOST_DEVIATIONS = 5.0  # where a standardised input is clipped, as in `normalise
 
 
 class Frame(Piece):
-    """Turns the plane so that the vector at `heading` in `key` lies along +x.
+    """Turns the plane so that the vector at `heading` in `key` lies along +x. One index is an angle to turn by.
 
     `vectors` lists the (x, y) index pairs to turn, for each key and for `action`; `angles` lists indices
     of angles about the turning axis. The networks act in this frame, and their actions are turned back.
@@ -28,13 +28,14 @@ class Frame(Piece):
 
     def __init__(
         self,
-        heading: tuple[int, int],
+        heading: tuple[int, int] | int,
         vectors: dict[str, list[tuple[int, int]]],
         angles: dict[str, list[int]] | None = None,
         key: str = OBSERVATION,
     ) -> None:
         super().__init__()
-        self.heading, self.vectors, self.angles, self.key = heading, vectors, angles or {}, key
+        self.heading = [heading] if isinstance(heading, int) else heading
+        self.vectors, self.angles, self.key = vectors, angles or {}, key
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
         """Checks the indices, and adds `heading`."""
@@ -83,9 +84,8 @@ class Frame(Piece):
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Turns each row by its own heading, and keeps the angles for the two action methods."""
-        source = batch[self.key].float()
-        x, y = self.heading
-        angle = call.shared[self.scope + self.name] = torch.atan2(source[:, y], source[:, x])[:, None]
+        x, *y = (batch[self.key][:, index, None].float() for index in self.heading)
+        angle = call.shared[self.scope + self.name] = torch.atan2(y[0], x) if y else x
         return batch | {key: self._turn(key, batch[key].float(), angle) for key in self._keys} | {HEADING: angle}
 
     def angle(self, call: Call) -> torch.Tensor:
@@ -127,11 +127,11 @@ class DerivedFeatures(Piece):
 
 
 class Periodic(DerivedFeatures):
-    """The sine and cosine of angles that repeat `folds` times a turn: 4 for a cube's yaw."""
+    """The sine and cosine of angles that repeat `folds` times a turn: 4 for a cube's yaw. Lengths give waves."""
 
     copies = 2
 
-    def __init__(self, key: str = OBSERVATION, indices: list[int] | None = None, folds: PositiveInt = 1) -> None:
+    def __init__(self, key: str = OBSERVATION, indices: list[int] | None = None, folds: PositiveFloat = 1) -> None:
         super().__init__(key, indices)
         self.folds = folds
 

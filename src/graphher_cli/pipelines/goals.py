@@ -1,6 +1,10 @@
 """Pieces that depend on the goal, and so run after relabelling."""
 
+from typing import Annotated
+
+import torch
 from gymnasium import spaces
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
@@ -15,14 +19,29 @@ from graphher_cli.spaces.keys import (
     HINDSIGHT,
     RELATIVE_GOAL,
 )
+from graphher_cli.spaces.poses import Pose
 
 
 class RelativeGoal(Piece):
-    """Adds `relative_goal`: the desired goal less the achieved one. It adds nothing if a CNN reads the goals."""
+    """Adds `relative_goal`: the desired goal less the achieved one. It adds nothing if a CNN reads the goals.
+
+    The arguments are those of `env.goal` that say which columns are rotations. Those become the shortest turn.
+    """
 
     places = ("input",)
     keeps_columns = True
     _idle = False
+    pose = Pose()
+
+    def __init__(
+        self,
+        angles: list[NonNegativeInt] | None = None,
+        quaternion: Annotated[list[NonNegativeInt], Field(min_length=4, max_length=4)] | None = None,
+        symmetry: PositiveInt = 1,
+        radius: PositiveFloat = 1.0,
+    ) -> None:
+        super().__init__()
+        self.pose = Pose(angles or (), quaternion or (), symmetry, radius)
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
         """Checks that the two goals have one size, and adds `relative_goal`."""
@@ -33,14 +52,15 @@ class RelativeGoal(Piece):
             return space
         if width(self._achieved) != width(self._desired):
             raise UsageError(f"Piece '{self.name}' needs two goals of one size. Remove it, or match them.")
+        self.pose.require_fit(width(self._desired))
         return self.add_leaves(space, {RELATIVE_GOAL: float_leaf(self._desired, (width(self._desired),))})
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Subtracts the goals. Discrete goals are one-hot first."""
         if self._idle:
             return batch
-        gap = features(self._desired, batch[DESIRED_GOAL]) - features(self._achieved, batch[ACHIEVED_GOAL])
-        return batch | {RELATIVE_GOAL: gap}
+        goals = features(self._achieved, batch[ACHIEVED_GOAL]), features(self._desired, batch[DESIRED_GOAL])
+        return batch | {RELATIVE_GOAL: self.pose.gap(*goals, torch)}
 
 
 class RelaySlots(Piece):

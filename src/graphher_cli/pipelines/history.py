@@ -8,11 +8,12 @@ from gymnasium import spaces
 from pydantic import Field, PositiveInt
 
 from graphher_cli.errors import UsageError
+from graphher_cli.pipelines.geometry import DerivedFeatures
 from graphher_cli.pipelines.observations import ObservationPiece
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import dict_space, features, float_leaf, is_grid, width
 from graphher_cli.spaces.graphs import Rows, is_feature, require_modest_leaf
-from graphher_cli.spaces.keys import COUNTS, GOAL_KEYS, TIME_LEFT
+from graphher_cli.spaces.keys import COUNTS, GOAL_KEYS, OBSERVATION, TIME_LEFT
 
 
 def recall(call: Call, slot: str, fresh: torch.Tensor) -> torch.Tensor:
@@ -92,3 +93,18 @@ class TimeFeature(Piece):
         steps = recall(call, self.scope + self.name, torch.zeros(batch[self._row_key].shape[0], 1))
         call.history[self.scope + self.name] = steps + 1
         return batch | {TIME_LEFT: (1 - steps / self.max_steps).clamp(min=0)}
+
+
+class Change(DerivedFeatures):
+    """How much the values have changed since the last decision, which stands in for a velocity. It starts at zero."""
+
+    has_history = True
+
+    def __init__(self, key: str = OBSERVATION, indices: list[int] | None = None) -> None:
+        super().__init__(key, indices)
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        """Adds the change, and remembers the values."""
+        values = self.values(batch)
+        earlier, call.history[self.scope + self.name] = recall(call, self.scope + self.name, values), values
+        return batch | {self.name: values - earlier}

@@ -119,6 +119,8 @@ class Mirror(Symmetry):
 
     def reflect(self, key: str, value: torch.Tensor) -> torch.Tensor:
         """The mirror image of (rows, width) values of `key`."""
+        if key not in self._maps:
+            return value
         matrix, offset = self._maps[key]
         return torch.addmm(offset.to(value.device), value.float(), matrix.to(value.device))
 

@@ -30,6 +30,7 @@ class Call:
     history: dict[str, torch.Tensor] = field(default_factory=dict)  # the caller keeps it between steps
     shared: dict[str, Any] = field(default_factory=dict)  # for later pieces of this call
     info: dict[str, torch.Tensor] = field(default_factory=dict)  # (batch,) values that env pieces add to a step's info
+    observed: Mapping[str, Any] = field(default_factory=dict)  # for action pieces: the env's own encoded observation
 
 
 class Piece(torch.nn.Module):

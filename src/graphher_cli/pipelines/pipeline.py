@@ -192,7 +192,7 @@ class Pipeline(Piece):
     def inverse(self, batch: Tensors) -> Tensors:
         """Undoes the action pieces, last piece first."""
         for piece in reversed(self._pieces):
-            batch = piece.inverse(batch)
+            batch = batch | piece.inverse(batch)
         return batch
 
     def action_to_network(self, action: torch.Tensor, call: Call) -> torch.Tensor:

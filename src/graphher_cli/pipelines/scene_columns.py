@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from gymnasium import spaces
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, PositiveInt
 
 from graphher_cli.pipelines.actions import BoundedActionPiece
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
@@ -17,7 +17,8 @@ class SceneColumns(Piece):
     A column becomes value × `scale` + `shift`. One in `previous` then becomes the change of the column that it
     repeats, and one in `relative_to` has the named column taken from it. `append_object` adds the achieved goal,
     `append_offset_from` that less those columns, and `append_angle` the angle of two (cosine, sine) columns times
-    `angle_factor`. It runs before the buffer, since the relay replaces the achieved goal.
+    `angle_factor`. Of a goal with a rotation, only the first `axes` values are appended. It runs before the buffer,
+    since the relay replaces the achieved goal.
     """
 
     places = ("env",)
@@ -36,6 +37,7 @@ class SceneColumns(Piece):
         relative_to: dict[int, int] | None = None,
         append_angle: tuple[int, int] | None = None,
         angle_factor: float = 1.0,
+        axes: PositiveInt | None = None,
     ) -> None:
         super().__init__()
         self.keys = keys or [OBSERVATION]
@@ -44,7 +46,7 @@ class SceneColumns(Piece):
         self.append_object = append_object
         self.append_offset_from = append_offset_from
         self.previous, self.relative_to = previous or {}, relative_to or {}
-        self.append_angle, self.angle_factor = append_angle, angle_factor
+        self.append_angle, self.angle_factor, self.axes = append_angle, angle_factor, axes
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:
         """Replaces the vectors with one, which has room for what is appended."""
@@ -65,7 +67,7 @@ class SceneColumns(Piece):
         self.register_buffer("differences", differences, persistent=False)
         for name, given, default in (("factors", self.scale, 1.0), ("offsets", self.shift, 0.0)):
             self.register_buffer(name, torch.tensor([given.get(c, default) for c in range(size)]), persistent=False)
-        size += width(space[ACHIEVED_GOAL]) * (self.append_object + bool(self.append_offset_from))
+        size += (self.axes or width(space[ACHIEVED_GOAL])) * (self.append_object + bool(self.append_offset_from))
         size += bool(self.append_angle)
         others = {key: leaf for key, leaf in space.items() if key not in self.keys}
         return self.add_leaves(others, {OBSERVATION: spaces.Box(-np.inf, np.inf, (size,))})
@@ -73,7 +75,7 @@ class SceneColumns(Piece):
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Joins, converts and completes the columns."""
         columns = torch.cat([batch[key].float() for key in self.keys], dim=1) * self.factors + self.offsets
-        position = batch[ACHIEVED_GOAL].float()
+        position = batch[ACHIEVED_GOAL][:, : self.axes].float()
         parts = [columns @ self.differences if self.previous or self.relative_to else columns]
         parts += [position] * self.append_object
         if self.append_offset_from:

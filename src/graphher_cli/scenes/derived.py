@@ -3,6 +3,7 @@
 from typing import Any
 
 from graphher_cli.scenes.kinds import Field, Kind, movement, present
+from graphher_cli.scenes.poses import turn_to_object
 from graphher_cli.scenes.scene import CLOSE, PLANE_AXES, PlaneAxis, Scene, rounded, split_found
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
@@ -61,9 +62,11 @@ def fields(scene: Scene) -> list[Field]:
     return now + [Field(name, changes.get(kind, kind), list(map(change_of.get, cs))) for name, kind, cs in now]
 
 
-def derived_config(scene: Scene, graph: bool) -> Config:
-    """The config that a scene stands for. With `graph`, the networks get an entity graph."""
+def derived_config(scene: Scene, graph: bool, goal: Config | None = None) -> Config:
+    """The config that a scene stands for under this `env.goal`. With `graph`, the networks get an entity graph."""
     config = _many_objects(scene, graph) if scene.objects else _one_object(scene, graph)
+    if goal and goal.get("angles"):
+        turn_to_object(config, completed(scene), goal)
     if scene.action_scale != 1:
         spared = present([scene.gripper.action])
         config["pipeline"]["action"] = {"scale_action": {"scale": scene.action_scale, "spare": spared}}
@@ -142,7 +145,8 @@ def as_requested(config: Config) -> Config:
     scene = config.get("scene")
     if not isinstance(scene, dict) or not (scene.get("found_in") or scene.get("found")):
         return config
-    derived = derived_config(Scene.checked(scene), graph="entity_graph" in config["pipeline"]["input"])
+    graph = "entity_graph" in config["pipeline"]["input"]
+    derived = derived_config(Scene.checked(scene), graph, config.get("env", {}).get("goal"))
     return _without(config, derived) | {"scene": split_found(scene)[0] or "auto"}
 
 

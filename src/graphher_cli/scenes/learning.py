@@ -6,10 +6,13 @@ from graphher_cli.scenes.scene import Scene, rounded
 
 USUAL_GAMMA, HIGHEST_GAMMA = 0.95, 0.98
 SPARE_DECISIONS = 20  # in an episode, for the fingers, for a second try and for staying at the goal
+TURNING = 2.5  # An object that must also be turned takes this many times as long.
+# The controller cannot turn an object to its goal, so its part is to bring about many different pushes.
+TURNING_PLAY = {"episodes": 60, "share": 0.1, "noise": 0.3}
 
 
-def learning_config(scene: Scene, repeat: int) -> dict[str, Any]:
-    """The `env` and `algo` keys for decisions of `repeat` env steps. Unmeasured or with several objects, it has none."""
+def learning_config(scene: Scene, repeat: int, turns: bool = False) -> dict[str, Any]:
+    """The `env` and `algo` keys for decisions of `repeat` env steps. Unmeasured or with many objects, it has none."""
     effector = scene.effector
     if scene.objects or not (effector.stride and scene.way):
         return {"env": {}, "algo": {}}
@@ -27,5 +30,7 @@ def learning_config(scene: Scene, repeat: int) -> dict[str, Any]:
             "vertical": scene.vertical,
             "grip_action": scene.gripper.action,
             "grip_closes": scene.gripper.closes,
+            **(TURNING_PLAY if turns else {}),
         } | (scene.play if isinstance(scene.play, dict) else {})
-    return {"env": {"training_episode_steps": repeat * round(SPARE_DECISIONS + 1.7 * decisions)}, "algo": algo}
+    length = round((SPARE_DECISIONS + 1.7 * decisions) * (TURNING if turns else 1))
+    return {"env": {"training_episode_steps": repeat * length}, "algo": algo}

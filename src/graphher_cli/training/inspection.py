@@ -15,6 +15,7 @@ from graphher_cli.config.draft import Draft, seen_through
 from graphher_cli.config.environment import build_env
 from graphher_cli.config.settings import EnvSettings, PipelineSettings, Settings
 from graphher_cli.envs.checks import ObservationCheck
+from graphher_cli.envs.goal_wrapper import PositionGoals
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import detect_mask, refuse_late_mask
 from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule
@@ -25,7 +26,9 @@ from graphher_cli.spaces.codec import ObservationCodec, contains_graph, walk
 from graphher_cli.spaces.features import is_picture
 from graphher_cli.spaces.graphs import has_graph
 from graphher_cli.spaces.keys import GOAL_KEYS
+from graphher_cli.spaces.poses import LEVEL_RATIO
 from graphher_cli.spaces.records import RecordSpace
+from graphher_cli.training.absolute_targets import step_action
 from graphher_cli.training.probe import Probe, env_errors_explained, probe_env, repeats
 from graphher_cli.training.scene_search import (
     ScenePlan,
@@ -35,6 +38,8 @@ from graphher_cli.training.scene_search import (
     plan_scene,
     search_scene,
 )
+
+ONE_ANGLE = "the goal of a scene is a position, or a position and then one angle"
 
 
 class Plan(NamedTuple):
@@ -85,7 +90,22 @@ def read_spaces(draft: Draft, open_env: OpenEnv) -> Plan:
     facts = _behind_pipelines(facts, env, draft.config)
     # A piece that makes a graph may only fit once the pieces of the chosen buffer are there.
     facts = _behind_pipelines(facts, env, draft.chosen(facts))
-    return Plan(facts, plan_scene(draft.chosen(facts), env, facts.goals))
+    if (view := _scene_view(env, draft.env)) is not None:
+        return Plan(facts, plan_scene(draft.chosen(facts), view, facts.goals))
+    if isinstance(draft.config.get("scene"), dict):
+        raise UsageError(f"The declared scene cannot be used: {ONE_ANGLE}. Set scene=null.")
+    return Plan(facts, ScenePlan(note=f"none: {ONE_ANGLE}"))
+
+
+def _scene_view(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env | None:
+    """The env with goals that are positions alone, or None if their rotations allow no scene."""
+    if not (goal := settings.goal) or not goal.pose.columns:
+        return env
+    axes = spaces.flatdim(env.observation_space[GOAL_KEYS[0]]) - 1  # type: ignore[index]
+    if goal.pose.columns != [axes] or axes not in (2, 3):
+        return None
+    tolerance = goal.tolerance[0] if isinstance(goal.tolerance, list) else goal.tolerance or 0
+    return PositionGoals(env, axes, tolerance * LEVEL_RATIO ** (goal.n_levels // 2))
 
 
 def _behind_pipelines(facts: SpaceFacts, env: gymnasium.Env, config: dict[str, Any]) -> SpaceFacts:
@@ -117,10 +137,17 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
     declared, written = plan.scene.declared, draft.chosen(plan.facts)
     planned = draft.settings(plan.facts, declared)
     env = open_env(planned.env, planned.seed)
-    if declared is not None:
-        search = check_declared(declared, written, env, plan.scene.is_final)
-    else:
-        search = search_scene(written, env) if plan.scene.search else SceneSearch(note=plan.scene.note)
+    search, view = SceneSearch(note=plan.scene.note), _scene_view(env, planned.env)
+    if view is not None and (declared is not None or plan.scene.search):
+        # Demonstrations may leap further than a step, and a pipeline of the user's says how to act already.
+        targets, steps = (None, 0) if written["pipeline"]["action"] or planned.demos.source else step_action(env)
+        draft = draft.with_step_action(targets)
+        written = draft.chosen(plan.facts)
+        if declared is None:
+            search = search_scene(written, view)
+        else:
+            search = check_declared(declared, written, view, plan.scene.is_final)
+        search = search._replace(steps=search.steps + steps)
     masked = False
     if planned.env.mask_actions is None:
         with env_errors_explained(lambda: "at its reset"):

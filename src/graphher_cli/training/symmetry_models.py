@@ -8,6 +8,7 @@ CUTS = 12  # the thresholds to choose from, for each input
 PRIOR = 5.0  # Each rule is also fitted to this many zeros, so that none rests on a single step.
 SHRINKAGE = 0.6  # the share of each rule's effect that is used
 MOST_DEVIATIONS = 5.0
+NEIGHBOURS = 5
 
 
 def _standardised(inputs: Tensor, queries: Tensor) -> Tensor:
@@ -68,6 +69,12 @@ def held_out_predictions(inputs: Tensor, targets: Tensor, queries: Tensor, episo
     for held_out in (episodes % 2 == 0, episodes % 2 == 1):
         predicted[held_out] = rule_predictions(inputs[~held_out], targets[~held_out], queries[held_out], rules)
     return predicted
+
+
+def nearest_predictions(inputs: Tensor, targets: Tensor, queries: Tensor, episodes: Tensor) -> Tensor:
+    """For each row of `queries`, the mean target of the nearest `inputs` from other episodes than its own."""
+    distances = torch.cdist(queries, inputs).masked_fill(episodes[:, None] == episodes, torch.inf)
+    return targets[distances.topk(NEIGHBOURS, largest=False).indices].mean(1)
 
 
 def sure_gain(errors: Tensor, smaller_errors: Tensor, episodes: Tensor) -> Tensor:

@@ -19,7 +19,8 @@ from torch import Tensor
 from graphher_cli.algorithms.sampling import learner_names
 from graphher_cli.pipelines import Call, Piece, Pipeline
 from graphher_cli.pipelines.geometry import Frame, Withheld
-from graphher_cli.pipelines.learner import Symmetry
+from graphher_cli.pipelines.goals import RelativeGoal
+from graphher_cli.pipelines.learner import Mirror, Symmetry
 from graphher_cli.pipelines.piece import Tensors
 from graphher_cli.spaces.features import Scaled, as_dict_space, features, width
 from graphher_cli.spaces.graphs import Rows, is_feature, row_shape, to_tensor
@@ -31,19 +32,22 @@ from graphher_cli.spaces.keys import (
     EXTRA_REWARD,
     GOAL_KEYS,
     NEXT,
+    OBSERVATION,
     REWARD,
     STEP_ACTION,
     STEP_ENDING,
     STEP_REWARD,
 )
-from graphher_cli.training.symmetry_models import held_out_predictions, linear_residuals, sure_gain
+from graphher_cli.spaces.poses import Pose
+from graphher_cli.training.symmetry_models import held_out_predictions, linear_residuals, nearest_predictions, sure_gain
 
 FEWEST_EPISODES = 10
 RULES = 5  # of the second model, for each output
 DRAWS = 40_000  # stored steps, among which the test looks for rare rewards and endings
 MOTION_STEPS, USUAL_STEPS, UNUSUAL_STEPS = 2500, 800, 400
 MOST_FEATURES = 256  # A wider leaf is a picture or a scan, which the models do not get.
-MOTION, OUTCOMES = "motion", "reward or ending"
+MOTION, OUTCOMES, SHAPE = "motion", "reward or ending", "object"
+AT_REST = 0.1  # of the object's mean move in a step
 
 
 class Steps(NamedTuple):
@@ -89,7 +93,7 @@ class SymmetryTest:
         self.withheld_values: list[Tensor] = []  # samples of each piece's
 
     def failures(self, margin: float, rng: np.random.Generator) -> Iterator[tuple[Piece, str]]:
-        """The symmetries that lose over a share `margin` of some variance, each with `MOTION` or `OUTCOMES`."""
+        """The symmetries that lose over a share `margin` of some variance, each with what contradicts it."""
         if not len(self._store):
             return
         draw = self._store.draw(min(DRAWS, 5 * len(self._store)), rng)
@@ -108,6 +112,29 @@ class SymmetryTest:
             examples = [self._examples(steps, given) for steps in versions]
             self.withheld_values = examples[0].withheld
             yield from ((piece, kind) for piece in self._failing(examples, episodes, kind, margin))
+        yield from ((piece, SHAPE) for piece in self._against_shape(versions[0], episodes, margin))
+
+    def _against_shape(self, steps: Steps, episodes: Tensor, margin: float) -> Iterator[Piece]:
+        """The mirrors that the object's outline contradicts, if the networks see the plane in the object's frame.
+
+        The outline is where the effector is while the object moves. The frame's first vector is the one between them.
+        """
+        if (frame := self._frame) is None or len(frame.heading) > 1 or not frame.vectors.get(OBSERVATION):
+            return
+        way = (steps.after[frame.key] - steps.before[frame.key]).norm(dim=1, keepdim=True).cpu()
+        moved = (way > AT_REST * way.mean()).float()
+
+        def offsets(state: Tensors) -> Tensor:
+            return _turned(state[OBSERVATION][:, frame.vectors[OBSERVATION][0]], -state[frame.key][:, frame.heading])
+
+        def errors(state: Tensors) -> Tensor:
+            return moved - nearest_predictions(offsets(state).cpu(), moved, offsets(steps.after).cpu(), episodes)
+
+        for piece in self._transforms:
+            if isinstance(piece, Mirror):
+                mirrored = {key: piece.reflect(key, steps.after[key]) for key in (OBSERVATION, frame.key)}
+                if sure_gain(errors(mirrored), errors(steps.after), episodes) > margin * moved.var():
+                    yield piece
 
     def _failing(self, examples: list[Examples], episodes: Tensor, kind: str, margin: float) -> Iterator[Piece]:
         """Compares the fits. `examples` are the real ones, and then those of each transform."""
@@ -199,7 +226,9 @@ class SymmetryTest:
     def _nearness(self, state: Tensors) -> Tensor:
         """Flags for how near each goal is, with which a linear model can predict a sparse reward."""
         achieved, desired = (features(self._space[key], state[key]) for key in GOAL_KEYS)
-        distance = _per_step(self._space[DESIRED_GOAL], (desired - achieved).norm(dim=1, keepdim=True), state)
+        poses = (piece.pose for piece in self._pipeline.leaves() if isinstance(piece, RelativeGoal))
+        gap = next(poses, Pose()).gap(achieved, desired, torch)
+        distance = _per_step(self._space[DESIRED_GOAL], gap.norm(dim=1, keepdim=True), state)
         return (distance <= distance.quantile(torch.linspace(0, 1, 40, device=distance.device))).float()
 
     def _columns(self, state: Tensors) -> Tensor:

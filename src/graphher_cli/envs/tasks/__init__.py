@@ -9,6 +9,7 @@ register("graphher/Walkers-v0", f"{__name__}.walkers:WalkersEnv")
 register("graphher/FetchRearrange-v0", f"{__name__}.fetch_cubes:FetchCubesEnv")
 register("graphher/FetchStack-v0", f"{__name__}.fetch_cubes:FetchCubesEnv", kwargs={"tower": True})
 register("graphher/MetaWorld-v0", f"{__name__}.meta_world:make", max_episode_steps=200)
+register("graphher/PushL-v0", f"{__name__}.push_l:PushLEnv", max_episode_steps=300)
 for _task in ("FetchReach", "FetchPush", "FetchPickAndPlace", "FetchSlide"):
     register(
         f"graphher/{_task}Graph-v0",
