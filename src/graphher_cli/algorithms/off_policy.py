@@ -101,11 +101,15 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
                 )
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
+    def diagnostics(self) -> dict[str, float]:
+        """The figures of the buffer and of guided play since the last call."""
+        parts = [part for part in (self.replay_buffer, self.player) if isinstance(part, EpisodeReplayBuffer | Player)]
+        return {name: value for part in parts for name, value in part.diagnostics().items()}
+
     def dump_logs(self) -> None:
-        """Writes SB3's logs, with the buffer's diagnostics among them."""
-        for part in (self.replay_buffer, self.player):
-            for name, value in part.diagnostics().items() if isinstance(part, EpisodeReplayBuffer | Player) else ():
-                self.logger.record(name, value)
+        """Writes SB3's logs, with the diagnostics among them."""
+        for name, value in self.diagnostics().items():
+            self.logger.record(name, value)
         super().dump_logs()
 
     @property

@@ -55,7 +55,7 @@ class TrainingLog(EpisodeLog):
         self._model.logger.name_to_value.clear()
         self._model.logger.name_to_count.clear()
         if not self._settings.on_policy:
-            values |= self._model.replay_buffer.diagnostics()
+            values |= self._model.diagnostics()
         for place, pipeline in self._pipelines.items():
             values |= {f"time/{place}/{name}": seconds for name, seconds in pipeline.timings.items()}
             pipeline.timings.clear()
