@@ -17,11 +17,7 @@ from graphher_cli.runs.folder import RunFolder
 from graphher_cli.spaces.poses import Pose
 from graphher_cli.training.absolute_targets import step_action
 
-SCENE = (
-    "scene={effector:{position:[0,1],actions:[0,1],stride:30},object:{position:[2,3],yaw:4},way:330,anywhere:true,"
-    "mirrors:{x:256,y:256}}"
-)
-PUSH = ("env=pusht", SCENE, "seed=0", "policy.net_arch=[8]", "algo.batch_size=8", "eval.episodes=0")
+PUSH = ("env=pusht", "seed=0", "policy.net_arch=[8]", "algo.batch_size=8", "eval.episodes=0")
 
 
 @pytest.mark.parametrize("symmetry", [1, 4])

@@ -167,12 +167,22 @@ class PositionGoals(gymnasium.ObservationWrapper):
     def __init__(self, env: gymnasium.Env, axes: int, tolerance: float) -> None:
         super().__init__(env)
         self._axes, self._tolerance = axes, tolerance
+        self._copies: dict[str, Any] = {}  # for each array, which of its values have always been the angle
         goals = {key: spaces.Box(-np.inf, np.inf, (axes,), np.float64) for key in GOAL_KEYS}
         self.observation_space = spaces.Dict(env.observation_space.spaces | goals)  # type: ignore[attr-defined]
 
     def observation(self, observation: Any) -> Any:
         """Leaves the angles out."""
+        for key, values in observation.items():
+            if isinstance(values, np.ndarray) and values.dtype.kind == "f":
+                self._copies[key] = self._copies.get(key, True) & np.isclose(values, observation[ACHIEVED_GOAL][-1])
         return observation | {key: observation[key][: self._axes] for key in GOAL_KEYS}
+
+    def angle_columns(self, keys: list[str]) -> list[int]:
+        """The columns, counted through the vectors `keys`, that have repeated the angle in all steps so far."""
+        if not self._copies.keys() >= set(keys):  # An env piece has made those.
+            return []
+        return np.flatnonzero(np.concatenate([self._copies[key] for key in keys])).tolist()
 
     def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
         """0 within the tolerance, and otherwise -1."""

@@ -335,7 +335,7 @@ def describe(scene: Scene, config: Mapping[str, Any]) -> dict[str, str]:
         "a graph of all objects": "object_graph" in pieces,
         "credit for each object": (config["buffer"].get("objects") or {}).get("credit_within"),
         "inputs relative to the effector": "near_object" in pieces,
-        "a frame that faces the object": "frame" in pieces,
+        "the object's own frame" if "at_goal" in pieces else "a frame that faces the object": "frame" in pieces,
         "the same policy everywhere on the table": scene.anywhere and not pieces & {"entity_graph", "object_graph"},
         "a mirror in x": "mirror_x" in pieces,
         "a mirror in y": "mirror_y" in pieces,

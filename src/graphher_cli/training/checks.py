@@ -36,6 +36,7 @@ from graphher_cli.runs.folder import RunFolder
 from graphher_cli.scenes.scene import Scene
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, KeyClash
 from graphher_cli.training import dry_run, memory, task_inspection
+from graphher_cli.training.absolute_targets import TARGET_STEPS
 from graphher_cli.training.building import build_input_pipeline, build_interface, build_model
 from graphher_cli.training.callbacks import check_callbacks
 from graphher_cli.training.console import say, warn
@@ -146,6 +147,7 @@ def _announce(settings: Settings, open_env: OpenEnv, scene_steps: int) -> None:
     scene_steps *= 2 * len(tasks) or 1 + len(task_inspection.other_kwargs(settings))  # A task may be tried twice.
     steps = scene_steps + (1 + len(tasks)) * most_probe_steps(env, settings.eval.max_steps)
     steps += dry_run.MOST_STEPS + SHARING_TEST_STEPS + sum(map(goal_steps, tasks or [settings.env]))
+    steps += TARGET_STEPS * (len(tasks) or 1) * bool(scene_steps)
     if settings.demos.source is not None and not has_own_copy(settings):
         steps += steps_to_fit(settings.demos.source, env)
     for_scene = f", {scene_steps:,} of them for the scene (scene=null takes none)" * bool(scene_steps)

@@ -148,6 +148,8 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
         else:
             search = check_declared(declared, written, view, plan.scene.is_final)
         search = search._replace(steps=search.steps + steps)
+        if isinstance(view, PositionGoals) and (scene := search.scene):  # The angle itself would undo the frame.
+            scene.ignore += [column for column in view.angle_columns(scene.keys) if column in scene.unexplained]
     masked = False
     if planned.env.mask_actions is None:
         with env_errors_explained(lambda: "at its reset"):

@@ -35,7 +35,7 @@ NEEDS_GOALS = "a scene needs an achieved_goal and a desired_goal that are positi
 NEEDS_ACTIONS = "a scene needs one vector of bounded continuous actions"
 # Keys under these names only adjust a scene's own pieces.
 DERIVED_NAMES = ["gripper_yaw", "object_yaw", "object_turn", "near_object", "near_goal"]
-DERIVED_NAMES += ["withheld_heading", "withheld_place"]
+DERIVED_NAMES += ["withheld_heading", "withheld_place", "at_goal", "outline_0", "outline_1"]
 
 
 class ScenePlan(NamedTuple):

@@ -1,0 +1,97 @@
+"""Push-T and Push-L from nothing, what each ingredient adds, and graded rewards on a position goal."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+from harness import Ours, Point, Trained, percentages, run_parts, save_curves, table
+
+import graphher_cli
+from graphher_cli.envs.factory import make_env
+
+SEEDS = (1, 2, 3)
+EARLY, FEW = 12_000, 30  # the steps after which controls are judged, and their episodes
+PUSH_T, PUSH_L = "gym_pusht:gym_pusht/PushT-v0", "graphher/PushL-v0"
+GOAL = "env.goal={achieved:[2,3,4],desired:{info:goal_pose},angles:[2]}"
+CONTROLS = {
+    # These are the values that follow from four levels, so that only the reward differs.
+    "one tolerance": [
+        *("env.goal.levels=1", "env.goal.tolerance=1.85", "env.goal.reward=tolerance", "buffer.jitter_share=0.5"),
+        "scene={tolerance:16.7}",
+    ],
+    "no jitter": ["buffer.jitter_share=0"],
+    "the world's frame": ["scene={frame:false}"],
+    "no mirror": ["pipeline.learner={mirror_x:null,mirror_y:null}"],
+    "no play": ["scene={play:false}"],
+    "no waves": ["pipeline.input={outline_0:null,outline_1:null}"],
+    "absolute targets, and so no scene": ["pipeline.action.step_action=null"],
+}
+
+
+class Controlled(gymnasium.Wrapper):
+    """The bare env, which `judge` steps with whatever the controller makes of its last observation and info."""
+
+    act: Any
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.act.reset()
+        observation, info = self.env.reset(**kwargs)
+        return (observation, info), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest, info = self.env.step(action)
+        return (observation, info), *rest, info
+
+
+class Run(Ours):
+    def __init__(self, name: str, seed: int, env: gymnasium.Env, overrides: Sequence[str]) -> None:
+        super().__init__(f"poses/{name}", seed, Controlled(env), overrides)
+
+    def _note(self, trained: Trained, episodes: int, bar: float) -> Point:
+        act = self.env.act = graphher_cli.load(self.folder, model="latest").controller()
+        return super()._note(trained._replace(predict=lambda seen: act(*seen)), episodes, bar)
+
+
+@functools.cache
+def pushing(name: str, env_id: str, seed: int, *more: str) -> Run:
+    return Run(name, seed, make_env(env_id), [f"env.id={env_id}", GOAL, *more])
+
+
+def shape(name: str, env_id: str, stages: dict[int, int]) -> None:
+    runs = [pushing(name, env_id, seed) for seed in SEEDS]
+    curves = [[run.at(steps, episodes) for steps, episodes in stages.items()] for run in runs]
+    rows = [
+        [f"{points[0].steps:,}", percentages(points), ", ".join(f"{point.cpu_seconds:.0f}" for point in points)]
+        for points in zip(*curves, strict=True)
+    ]
+    table([f"{name}: steps", "Success", "CPU seconds"], rows)
+    save_curves(f"poses_{name}", runs)
+
+
+def push_t() -> None:
+    shape("push_t", PUSH_T, {EARLY: FEW, 39_750: 100})  # The search for the scene takes the rest of 40,000 steps.
+
+
+def push_l() -> None:
+    shape("push_l", PUSH_L, {25_000: 100})
+
+
+def controls() -> None:
+    runs = {name: pushing(f"control_{n}", PUSH_T, SEEDS[0], *more) for n, (name, more) in enumerate(CONTROLS.items())}
+    runs = {"nothing": pushing("push_t", PUSH_T, SEEDS[0])} | runs
+    table(["Changed", "Success"], [[name, percentages([run.at(EARLY, FEW)])] for name, run in runs.items()])
+
+
+def position() -> None:
+    """Meta-World's push, whose flag stays the task. The levels and their jitter grade hindsight's goals."""
+    env, rows = make_env("graphher/MetaWorld-v0", {"task": "push"}), []
+    for levels in (1, 3):
+        overrides = ["env=metaworld", "env.kwargs.task=push", "env.goal.reward=flag", f"env.goal.levels={levels}"]
+        runs = [Run(f"position_{levels}", seed, env, overrides) for seed in SEEDS[:2]]
+        rows.append([levels, percentages(run.at(EARLY, FEW) for run in runs)])
+    table(["Levels", "Success"], rows)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, push_t, push_l, controls, position)
