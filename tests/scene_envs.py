@@ -53,6 +53,29 @@ class Bulldozer(Pusher):
     RADIUS, TOLERANCE = 90.0, 20.0
 
 
+class Servo(Pusher):
+    """A pusher whose finger follows after a `lag`. It also observes a landmark, and where the finger was a step ago."""
+
+    def __init__(self, stride=30.0, lag=0, stuck=False):
+        super().__init__()
+        self.STRIDE, self.lag, self.stuck = stride, lag, stuck
+        self.observation_space["observation"] = spaces.Box(-np.inf, np.inf, (6,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        self.speed, self.last = np.zeros(2), np.full(2, 500.0)
+        self.landmark = np.random.default_rng([seed or 0, 1]).uniform(450, 550, 2)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.last, self.speed = self.finger, (self.lag * self.speed + action) / (self.lag + 1)
+        disc, (observation, *rest) = self.disc, super().step(self.speed)
+        self.disc = disc if self.stuck else self.disc
+        return observation | {"achieved_goal": self.disc.copy()}, *rest
+
+    def _observation(self):
+        return super()._observation() | {"observation": np.r_[self.finger, self.landmark, self.last]}
+
+
 class Flawed(Pusher):
     """A pusher whose symmetry has one `flaw`. The first three lie to the right of the start, evenly about its y."""
 
@@ -118,6 +141,7 @@ def inspected(*overrides):
 
 
 gym.register("Pusher-v0", Pusher, max_episode_steps=50)
+gym.register("Servo-v0", Servo, max_episode_steps=200)
 gym.register("Flawed-v0", Flawed, max_episode_steps=50)
 gym.register("Disguised-v0", disguised, max_episode_steps=50)
 gym.register("Bulldozer-v0", Bulldozer, max_episode_steps=50)

@@ -88,7 +88,7 @@ def test_one_policy_takes_any_count_in_any_order_and_resumes(task, focus):
 def test_the_objects_of_a_flat_observation_are_found():
     scene = inspected("env.id=panda_gym:PandaStack-v3", "buffer=her")[0].scene
     assert scene["objects"]["columns"] == [list(range(7, 19)), list(range(19, 31))]
-    assert scene["effector"]["position"] == [0, 1, 2] and scene["found_in"] <= 1000
+    assert scene["effector"]["position"] == [0, 1, 2] and scene["found_in"] <= 500
 
 
 @pytest.mark.parametrize("apart", [True, False])

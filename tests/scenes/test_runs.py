@@ -13,14 +13,18 @@ from scene_envs import Disguised, Pusher, inspected
 from tiny_runs import assert_same_run, info, resume, same_weights, trained, weights
 
 import graphher_cli
+from graphher_cli.buffers import EpisodeReplayBuffer
 from graphher_cli.cli.main import exit_status
+from graphher_cli.config.settings import Settings
 from graphher_cli.envs.factory import make_env
 from graphher_cli.errors import UsageError
+from graphher_cli.finder.limits import STARTS
 from graphher_cli.finder.steps import Trials
 from graphher_cli.pipelines import Call, build_pipeline
 from graphher_cli.reports.grouping import group_runs
 from graphher_cli.reports.reading import read_runs
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.training.checks import check
 
 PUSHER = ("env=gym", "env.id=scene_envs:Pusher-v0", "buffer=her")
 DISGUISED = ("env=gym", "env.id=scene_envs:Disguised-v0", "env.kwargs.inner=scene_envs:Pusher-v0", "buffer=her")
@@ -60,10 +64,43 @@ def test_a_run_keeps_its_scene_and_is_never_probed_again(monkeypatch):
     assert graphher_cli.load(whole).predict(observation, deterministic=True)[0].shape == (2,)
 
 
+@pytest.mark.parametrize(("kwargs", "repeat"), [("{stride:6,lag:4}", 4), ("{stride:900}", 1)])
+def test_the_trials_are_in_the_buffer_as_the_policy_would_have_played_them(kwargs, repeat):
+    run = trained("run", ("env=gym", "env.id=scene_envs:Servo-v0", f"env.kwargs={kwargs}"), *SHORT, "checkpoint.keep=2")
+    first = RunFolder(run)
+    max(run.glob("checkpoints/*")).unlink()
+    with check(Settings.checked(first.read_config()), resuming=True) as checked:
+        interface, env = checked.task.interface, checked.task.env
+        buffer = EpisodeReplayBuffer(1000, interface.observation_space, interface.action_space, device="cpu")
+    buffer.store.set_state(first.load_checkpoint(print)["model"]["buffer"]["store"])
+    assert len(buffer.store) * repeat == info(run)["scene_steps"] - STARTS * (repeat > 1)  # Those take a single step.
+    batch = buffer.sample(50)
+    moved = (batch.next_observations["observation"] - batch.observations["observation"])[:, :2].numpy()
+    if repeat == 1:
+        assert moved == pytest.approx(
+            env.unwrapped.STRIDE * interface.to_env(np.ones(2)) * batch.actions.numpy(), abs=0.01
+        )
+
+
+def test_a_partly_declared_scene_is_completed_and_keeps_what_was_declared():
+    servo = ("env=gym", "env.id=scene_envs:Servo-v0", "buffer=her")
+    named = settings(*servo, "scene={effector:{position:[0,1]},ignore:[2,3]}").scene
+    assert named["effector"] == {"position": [0, 1], "actions": [0, 1], "stride": 30}
+    assert (named["previous"], named["ignore"], "points" in named) == ({4: 0, 5: 1}, [2, 3], False)
+    assert "effector.stride" in named["found"] and "effector.position" not in named["found"]
+    adjusted = settings(*PUSHER, "scene.play=false", "scene.mirrors.x=null")
+    assert adjusted.scene["mirrors"] == {"x": None, "y": 500} and not adjusted.algo.options().get("play")
+
+
+def test_a_true_declaration_stands_even_if_the_object_never_moves():
+    stuck = ("env=gym", "env.id=scene_envs:Servo-v0", "env.kwargs.stuck=true", "buffer=her")
+    assert settings(*stuck, f"scene={{{TRUE}}}").scene["effector"]["stride"] == 30
+
+
 def test_with_nothing_found_the_run_is_as_without(capfd):
     reach = ("env=gym", "env.id=FetchReach-v4", "buffer=her", *SHORT)
     assert same_weights(weights(trained("auto", reach)), weights(trained("off", reach, "scene=null")))
-    assert "none in 45 steps: the actions move the achieved goal" in capfd.readouterr().err
+    assert "none in 56 steps: the actions move the achieved goal" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("scene", ["auto", "null"])
@@ -179,7 +216,7 @@ def test_no_scene_is_looked_for_when_it_is_off_or_the_config_picks_its_own_colum
         (TRUE + ",object:{position:[2]}", "scene.object.position has 1 entries"),
         (TRUE + ",object:{jaw:2}", "Did you mean 'yaw'"),
         (TRUE + ",keys:[state]", "scene.keys names 'state'"),
-        ("tolerance:40", "no 'scene.effector'"),
+        ("tolerence:40", "Did you mean 'tolerance'"),
     ],
 )
 def test_a_declared_scene_that_is_wrong_is_refused_by_name(scene, message):
@@ -258,7 +295,7 @@ gymnasium.register("Seventeen-v0", Seventeen)
     [
         ("env.id=Seventeen-v0", "size 34 is not the positions of 1 to 16 objects"),
         ("env.id=FrankaKitchen-v1", "size 17 is not"),
-        ("env=hand_reach", "in 30 steps: the goal's values are not the positions of objects"),
+        ("env=hand_reach", "in 32 steps: the goal's values are not the positions of objects"),
         ("env=bit_flip", "continuous actions"),
         ("env=pendulum", "achieved_goal"),
         ("env=cartpole", "PPO"),

@@ -21,7 +21,7 @@ from graphher_cli.finder.describing import (
 from graphher_cli.finder.effector import Candidate, weigh
 from graphher_cli.finder.finding import Search
 from graphher_cli.finder.fitting import correlation
-from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, RANDOM_TRIALS, SLIGHT
+from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, SLIGHT, STARTS, TRIES
 from graphher_cli.finder.mirrors import mirror_fault, scene_mirror_fault
 from graphher_cli.finder.steering import Box
 from graphher_cli.finder.steps import NoScene, Reward, Trials
@@ -163,8 +163,7 @@ def hand_written_faults(
         findings = Search(trials).run() if pushes and (relay or frames) else None
     except NoScene:
         findings = None
-    for _ in range(RANDOM_TRIALS if mirrors else 0):
-        trials.run(lambda _: trials.rng.uniform(-1, 1, (RANDOM_TRIALS, trials.n_actions)), repeat=2)
+    trials.run_at_random(TRIES * STARTS * bool(mirrors), TRIES, repeat=2)
     starts = dict(zip(widths, np.cumsum([0, *widths.values()]).tolist(), strict=False))
     if findings and relay and (key := relay.get("key", OBSERVATION)) in starts:
         found = findings.effector

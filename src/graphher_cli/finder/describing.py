@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from graphher_cli.finder.effector import Candidate, has_own_action, tidy, weigh
 from graphher_cli.finder.fitting import correlation, fit_response, is_copy, least_squares, norm, previous_frame
-from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, FAR, FEWEST_TOUCHES, SIGMAS, SLIGHT, TINY
+from graphher_cli.finder.limits import CLEAR, ENOUGH_TOUCHES, EXACT, FACTOR, FAR, FEWEST_TOUCHES, SIGMAS, SLIGHT, TINY
 from graphher_cli.finder.mirrors import scene_mirror_fault
 from graphher_cli.finder.steps import Reward, Steps
 from graphher_cli.scenes.kinds import ROTATION_SIZES
@@ -257,27 +259,29 @@ class ColumnRoles:
         return [block[i] for i in orders[np.argmin(tilts)]] if min(tilts) < min(EXACT, max(tilts) / FAR) else None
 
     def _yaw(self) -> dict[str, Any]:
-        """The yaw is the object's angle that keeps its value once turned. A tilt falls back, and a spin dies down."""
-        findings, steps, (x, y) = self.findings, self.steps, self.scene.plane
-        rows = findings.moving & ~np.isin(steps.trial, steps.trial[findings.lifted])  # In the air, a tilt lasts too.
-        if rows.sum() < FAR:
+        """Angles in a row whose rates stand in a row too, or else the one column that pushing off centre turns."""
+        findings, (x, y), rows = self.findings, self.scene.plane, self.findings.moving
+        if rows.sum() < ENOUGH_TOUCHES:
             return {}
-        lasting = np.diag(correlation(np.sin(self.values[rows]), np.sin(steps.before.columns[rows])))
-        angles = findings.with_object & self.free & (lasting > 1 - SLIGHT) & (np.abs(self.values).max(0) < 4 * np.pi)
-        yaw = int((np.median(np.abs(self.change[rows]), axis=0) * angles).argmax())
-        lever, turn = (
-            findings.position - steps.before.object,
-            self.change[rows, yaw].clip(-CLEAR, CLEAR),
-        )  # It wraps round.
+        angles = findings.with_object & self.free & (np.abs(self.values).max(0) < 4 * np.pi)
+        turns, size = np.sin(self.change[rows]), 3 if self.scene.dimensions == 3 else 1  # An angle may wrap round.
+        alike, runs = correlation(turns, self.values[rows]), sliding_window_view(np.arange(len(angles)), size)
+        pairs = [
+            (a, b) for a, b in permutations(runs[self.free[runs].all(1)], 2) if angles[a].any() and not {*a} & {*b}
+        ]
+        up, found = (3 - x - y) % size, dict[str, Any]()
+        angle, rate = max(pairs, key=lambda pair: alike[pair][up] + alike[pair].mean(), default=(None, None))
+        lever = findings.position - self.steps.before.object
         torque = (lever[:, x] * findings.motion[:, y] - lever[:, y] * findings.motion[:, x])[rows]
-        rates = correlation(self.values[rows], turn) * self.free * (np.arange(len(self.free)) != yaw)
-        # Pushing off centre must turn it, or else another column must be its rate.
-        if not angles[yaw] or max(abs(correlation(turn, torque)) * FACTOR, rates.max()) < CLEAR:
-            return {}
-        columns = self._take([yaw, int(rates.argmax())][: 1 + (rates.max() > CLEAR)])
-        self.units |= dict.fromkeys(columns, (-1.0 if y - x == 2 else 1.0, 0.0))  # A turn about y leads from z to x.
-        spin = [columns[1] if axis not in (x, y) else None for axis in range(3)] if columns[1:] else None
-        return {"yaw": yaw, "spin": spin and spin[2 * (self.scene.dimensions == 2) :]}
+        if angle is not None and rate is not None and alike[angle[up], rate[up]] > CLEAR:
+            found = {"yaw": int(angle[up]), "spin": [int(rate[up]) if axis == up else None for axis in range(size)]}
+            columns = self._take([angle[up], rate[up]])
+            self.ignore += self._take([*angle, *rate])
+        elif angles.sum() == 1 and abs(correlation(turns[:, angles], torque)) > SLIGHT * CLEAR:
+            found = {"yaw": (columns := self._take(angles))[0]}
+        if found and y - x == 2:  # A turn about y leads from z to x, which is against the plane's order.
+            self.units |= dict.fromkeys(columns, (-1.0, 0.0))
+        return found
 
     def _points(self) -> list[list[int]]:
         """Runs of columns that rest near the object, as a tool or an obstacle would."""

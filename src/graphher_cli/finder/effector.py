@@ -14,6 +14,7 @@ import numpy as np
 from graphher_cli.finder.fitting import Response, is_copy, least_squares, norm, previous_frame, unit
 from graphher_cli.finder.limits import (
     CLEAR,
+    ENOUGH_TOUCHES,
     EXACT,
     FACTOR,
     FAR,
@@ -147,6 +148,7 @@ class Evidence(NamedTuple):
 
     gaps: np.ndarray  # from the candidate to the object, as that started to move
     scores: np.ndarray  # Up to 1 if it was near and the object went its way, and down to -1 if it was never near.
+    is_usual: bool  # Its columns and actions stand in order.
 
     @property
     def touches(self) -> int:
@@ -155,8 +157,9 @@ class Evidence(NamedTuple):
 
     @property
     def convinces(self) -> bool:
-        """Whether it explains several trials well, and more than it leaves unexplained."""
-        return self.touches >= max(FEWEST_TOUCHES, len(self.scores) / 2) and self.scores.mean() > SLIGHT * CLEAR
+        """Whether it explains enough of them. Swapped axes explain a few by chance, so unusual ones need far more."""
+        fewest, score = (FEWEST_TOUCHES, SLIGHT * CLEAR) if self.is_usual else (ENOUGH_TOUCHES, CLEAR)
+        return self.touches >= max(fewest, len(self.scores) / 2) and self.scores.mean() > score
 
 
 def weigh(candidate: Candidate, moves: Steps) -> Evidence:
@@ -168,7 +171,7 @@ def weigh(candidate: Candidate, moves: Steps) -> Evidence:
         np.bincount(moves.trial, (distances < 1) * values)[moves.trial[first]]
         for values in ((moves.change.object * heading).sum(1), norm(moves.change.object))
     )
-    return Evidence(gaps[first], along / (moved + TINY) - distances[first].clip(max=1) ** 2)
+    return Evidence(gaps[first], along / (moved + TINY) - distances[first].clip(max=1) ** 2, candidate.doubt < 1)
 
 
 def calibrated(columns: list[int], down: np.ndarray, moves: Steps, like: Candidate) -> Iterator[Candidate]:
@@ -197,15 +200,18 @@ def calibrated(columns: list[int], down: np.ndarray, moves: Steps, like: Candida
             weights = trust
             for _ in range(3):  # The wrist pushes too at times, and objects fly ahead.
                 fit = np.linalg.solve(
-                    design.T * weights @ design + np.diag([FACTOR, SLIGHT, 0]), design.T * weights @ target
+                    design.T * weights @ design + np.diag([CLEAR, SLIGHT, 0]), design.T * weights @ target
                 )
                 weights = trust / (1 + ((target - design @ fit) / SLIGHT) ** 2)
             scale = stride * (1 + fit[0]) * senses[axis] / speeds[column]
             axes.append((column, scale, stride * (fit[2] - fit[0] * strides[:, axis].mean())))
         for column in set(like.columns) - set(columns) if axes else ():
+            heights = pushes.after.object[:, up]
             scale = -np.sign(like.response.gain[column] @ down) * stride / speeds[column]
-            axes.insert(
-                up, (column, scale, np.median(pushes.after.object[:, up] - scale * pushes.after.columns[:, column]))
-            )
+            # Its speed gives the unit only roughly, and an object that was lifted gives it well.
+            aloft = moves[moves.after.object[:, up] - np.median(heights) > CLEAR * stride].change
+            ratios = aloft.object[:, up] / (scale * aloft.columns[:, column] + TINY)
+            scale *= np.median(ratios[(ratios > 1 / FACTOR) & (ratios < FACTOR)].tolist() or 1)
+            axes.insert(up, (column, scale, np.median(heights - scale * pushes.after.columns[:, column])))
         if axes:
             yield Candidate(axes, like.response, like.starts, fitted=True)

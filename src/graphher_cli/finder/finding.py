@@ -18,6 +18,7 @@ from graphher_cli.finder.limits import (
     FEWEST_TOUCHES,
     GENTLE,
     SLIGHT,
+    STARTS,
     TOUCHES_TO_CALIBRATE,
     TRIES,
 )
@@ -35,6 +36,7 @@ class Search:
 
     def __init__(self, trials: Trials, declared: Scene | None = None, box: Box | None = None) -> None:
         self.trials, self.declared, self.box = trials, declared, box
+        trials.run_at_random(STARTS, 1, amplitude=0)
         self.rest = Rest.of(self._probe(np.full(trials.n_actions, GENTLE), (1, -1)))
         amplitude = 0.0
         for _ in range(TRIES):  # Noise and drift can make gentle probes look too fast.

@@ -47,15 +47,15 @@ class Response(NamedTuple):
 
 def fit_response(steps: Steps, values: np.ndarray) -> Response:
     """Fits a `Response` to (steps, n) values. Each trial may have a drift, and starts while the robot settles."""
-    # Two equal stages of smoothing match both a servo's slow start and its long tail.
-    kept, count = np.divide(LAGS, np.add(LAGS, 2))[:, None], steps.actions.shape[1]
+    # A servo smooths its actions once, and a mass that is pulled by a spring does so twice.
+    kept, count = np.divide(LAGS, np.add(LAGS, 1))[:, None], steps.actions.shape[1]
     smoothed = np.zeros((len(steps), 2, len(LAGS), count))
     for row, action in enumerate(steps.actions):
         for stage, last in enumerate(smoothed[row - 1] * (steps.age[row] > 0)):
             action = smoothed[row, stage] = kept * last + (1 - kept) * action
     rows = np.flatnonzero(steps.age >= min(PULSE, steps.age.max() // 2))
     drifts, values = steps.trial[rows, None] == np.unique(steps.trial[rows]), values[rows]
-    designs = [np.hstack([smoothed[rows, 1, lag], drifts]) for lag in range(len(LAGS))]
+    designs = [np.hstack([one, drifts]) for one in smoothed[rows].reshape(len(rows), -1, count).swapaxes(0, 1)]
     errors = np.array([least_squares(design, values)[1].var(0) for design in designs])
     gains = []
     for column, best in zip(values.T, errors.argmin(0), strict=True):
@@ -64,7 +64,7 @@ def fit_response(steps: Steps, values: np.ndarray) -> Response:
         gains.append(least_squares(designs[best][free], column[free])[0][:count])
     total = least_squares(drifts, values)[1].var(0)
     explained = np.where(total > TINY**2, 1 - errors.min(0) / (total + TINY**2), 0)
-    return Response(np.reshape(gains, (-1, count)), np.array(LAGS)[errors.argmin(0)], explained)
+    return Response(np.reshape(gains, (-1, count)), np.outer([1, 2], LAGS).ravel()[errors.argmin(0)], explained)
 
 
 def previous_frame(steps: Steps) -> dict[int, int]:

@@ -5,13 +5,13 @@ MAX_STEPS = 1500  # of all trials together
 ENOUGH_STEPS = 900  # After these, a candidate that convinces is taken.
 MAX_COLUMNS = 256  # A longer vector is a picture or a scan, and is left as it is.
 MAX_CANDIDATES = MAX_MOVABLE = MAX_OBJECTS = 16
-RANDOM_TRIALS = 8  # of as many decisions, which show many starts or test a mirror
+STARTS = 8  # episodes that are only begun, since a few starts would show relations by chance
 DEMONSTRATIONS = 40  # The first ones are studied.
 
 # Probes
 PULSE = 4  # env steps for which an action is held
 GENTLE = 1 / 64  # of a full action. The first probes use it, in case actions are in metres.
-LAGS = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 8, 12, 16)  # env steps
+LAGS = (0, 0.25, 0.5, 0.75, 1, 1.5, 1.75, 2, 2.5, 3, 4, 6, 8)  # env steps, for each stage of smoothing
 
 # Lengths
 NEAR = 5.0  # A large hand can touch the object from this far away, and a blind sweep goes this far.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from graphher_cli.finder.limits import TINY
+from graphher_cli.finder.limits import SIGMAS, TINY
 from graphher_cli.finder.steps import State, Steps
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.learner import Mirror
@@ -53,7 +53,7 @@ def mirror_fault(mirror: Mapping[str, Any], steps: Steps, widths: Mapping[str, i
 
     reflected = np.flatnonzero(_affine_map({**mirror, "centre": 1}, widths)[1])
     for column in reflected:
-        if abs(image[:, column].mean() - mean[column]) > 4 * spread[reflected].max():
+        if abs(image[:, column].mean() - mean[column]) > SIGMAS * max(spread[reflected].max(), gap.mean()):
             return f"it moves {names[column]} from about {mean[column]:.3g} to {image[:, column].mean():.3g}"
 
     # Columns that always agree, such as the object's position and the achieved goal, must agree in the image too.

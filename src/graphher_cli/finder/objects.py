@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphher_cli.finder.fitting import norm
-from graphher_cli.finder.limits import EXACT, FACTOR, FAR, MAX_OBJECTS, PULSE, RANDOM_TRIALS, TINY
+from graphher_cli.finder.limits import EXACT, FACTOR, FAR, MAX_OBJECTS, PULSE, STARTS, TINY
 from graphher_cli.finder.steps import Trials
 
 
@@ -20,8 +20,7 @@ def _sizes(shape: tuple[int, ...]) -> list[int]:
 
 def object_columns(trials: Trials, shape: tuple[int, ...]) -> list[list[int]] | None:
     """Each object's columns, or None if the goal does not behave like objects that rest until they are touched."""
-    for _ in range(RANDOM_TRIALS):  # Short trials show many starts.
-        trials.run(lambda _: trials.rng.uniform(-1, 1, (PULSE, trials.n_actions)))
+    trials.run_at_random(STARTS, PULSE)
     steps = trials.steps()
     starts = steps.starts.object
     sizes = _sizes(shape)

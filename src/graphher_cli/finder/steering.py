@@ -8,7 +8,7 @@ import numpy as np
 
 from graphher_cli.finder.effector import Candidate
 from graphher_cli.finder.fitting import norm
-from graphher_cli.finder.limits import CLEAR, FACTOR, FAR, NEAR, PULSE, SHIFT, SLIGHT, TRIES
+from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, FAR, NEAR, PULSE, SHIFT, SLIGHT, TRIES
 from graphher_cli.finder.steps import State, Steps, Trials
 from graphher_cli.scenes.controller import Controller, Parameters
 
@@ -58,9 +58,7 @@ class Steering:
                 angle = np.arctan2(*(start - effector)[1::-1]) + turn
                 angle = np.pi / 2 * np.round(angle / (np.pi / 2)) if snap else angle
                 goal = start + NEAR * np.array([np.cos(angle), np.sin(angle), 0])
-            while not controller.done and norm(seen(states[-1])[1] - start) < (
-                SHIFT if turn is None else SHIFT / FACTOR
-            ):
+            while not controller.done and norm(seen(states[-1])[1] - start) < SHIFT:
                 move, fingers = controller(*seen(states[-1])[:2], goal)
                 action = self._inverse @ (self._to_upright @ move * stride)
                 yield self.bounded(action / max(np.abs(action).max() / scene.action_scale, 1), states) + fingers * shut
@@ -93,7 +91,7 @@ class Steering:
         for way in ways:
             states = _follow(self.trials, [way] * 2 * PULSE, self.scene.action_repeat)
             speeds.append(norm(np.subtract(*(self.candidate.position(state.columns) for state in states[-2:]))))
-        return list(ways[np.argsort(FACTOR * np.array(speeds) - np.roll(speeds, len(ways) // 2))])
+        return list(ways[np.argsort(np.add(speeds, EXACT) / (np.roll(speeds, len(ways) // 2) + EXACT))])
 
 
 def _follow(trials: Trials, plan: Sequence[np.ndarray], repeat: int, steering: Steering | None = None) -> list[State]:

@@ -127,6 +127,11 @@ class Trials:
         self.played.append((State(*map(np.array, zip(*states, strict=True))), np.array(actions)))
         return states
 
+    def run_at_random(self, count: int, decisions: int, amplitude: float = 1, repeat: int = 1) -> None:
+        """Plays `count` trials of random actions."""
+        for _ in range(count):
+            self.run(lambda _: amplitude * self.rng.uniform(-1, 1, (decisions, self.n_actions)), repeat)
+
     def steps(self, first: int = 0) -> Steps:
         """The steps of all trials from number `first` on."""
         return Steps.of(self.played[first:])

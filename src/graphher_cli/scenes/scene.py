@@ -152,7 +152,7 @@ class Scene(Description):
         """The env steps of a decision. It is a power of two, so that slightly different measurements agree."""
         steps, stride = max(self.effector.lag, 1), self.effector.stride
         if self.way and stride and self.way > MOST_DECISIONS * stride * steps:
-            steps = self.way / (USUAL_DECISIONS * stride)
+            steps = 2 ** math.floor(math.log2(self.way / (USUAL_DECISIONS * stride)))
         return int(2 ** round(math.log2(steps)))
 
     @property

@@ -38,6 +38,7 @@ from graphher_cli.training.scene_search import (
     plan_scene,
     search_scene,
 )
+from graphher_cli.training.trial_episodes import Recorder
 
 ONE_ANGLE = "the goal of a scene is a position, or a position and then one angle"
 
@@ -137,7 +138,7 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
     declared, written = plan.scene.declared, draft.chosen(plan.facts)
     planned = draft.settings(plan.facts, declared)
     env = open_env(planned.env, planned.seed)
-    search, view = SceneSearch(note=plan.scene.note), _scene_view(env, planned.env)
+    search, view = SceneSearch(note=plan.scene.note), _scene_view(recorder := Recorder(env), planned.env)
     if view is not None and (declared is not None or plan.scene.search):
         # Demonstrations may leap further than a step, and a pipeline of the user's says how to act already.
         targets, steps = (None, 0) if written["pipeline"]["action"] or planned.demos.source else step_action(env)
@@ -147,7 +148,7 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
             search = search_scene(written, view)
         else:
             search = check_declared(declared, written, view, plan.scene.is_final)
-        search = search._replace(steps=search.steps + steps)
+        search = search._replace(steps=search.steps + steps, trials=recorder.trials(search.actions))
         if isinstance(view, PositionGoals) and (scene := search.scene):  # The angle itself would undo the frame.
             scene.ignore += [column for column in view.angle_columns(scene.keys) if column in scene.unexplained]
     masked = False

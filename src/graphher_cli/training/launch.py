@@ -30,6 +30,7 @@ from graphher_cli.training.status import ending_recorded, new_info
 from graphher_cli.training.summary import summary
 from graphher_cli.training.task_inspection import share_goal_facts
 from graphher_cli.training.trainer import Trainer
+from graphher_cli.training.trial_episodes import store_trials
 
 
 def launch(run: Draft | Settings, command: list[str]) -> RunFolder:
@@ -94,6 +95,8 @@ def _train(
         model = build_model(settings, envs, checked.input_pipeline, checked.device, checked.task.env)
         give_demonstrations(model, checked.demonstrations, settings)
         share_goal_facts(model, checked.task_probes)
+        task = checked.task
+        store_trials(task.scene_search.trials, model, settings, task.env, task.interface, task.rule)
         if checked.initial_weights is not None:
             model.policy.load_state_dict(checked.initial_weights)
         trainer = opened.enter_context(contextlib.closing(Trainer(checked, model, folder, info, checkpoint)))

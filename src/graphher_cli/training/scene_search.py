@@ -1,7 +1,7 @@
 """Finds a config's scene on its env, or tests the one that it declares."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -54,6 +54,8 @@ class SceneSearch(NamedTuple):
     steps: int = 0
     note: str = "none, as when the run began"
     dataset: Dataset | None = None  # The demonstrations, if the search has had to fit them to the env.
+    actions: Sequence[np.ndarray] = ()  # of each trial
+    trials: Sequence[Any] = ()  # The same trials as the bare env gave them, from which the run learns.
 
 
 def plan_scene(config: Config, env: gymnasium.Env, goals: bool) -> ScenePlan:
@@ -118,7 +120,7 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
         scene.way = scene.effector.stride = None  # One object's way says nothing of the task's time scale.
     if given:
         scene = _declared(completed_by(given, scene).as_config(), config, env)
-    return SceneSearch(scene, trials.n_steps, dataset=dataset)
+    return SceneSearch(scene, trials.n_steps, dataset=dataset, actions=[a for one in taken for _, a in one.played])
 
 
 def _box(scene: Config) -> np.ndarray | None:
@@ -165,7 +167,7 @@ def check_declared(scene: Scene, config: Config, env: gymnasium.Env, is_final: b
         trials = _trials_of(scene, config, env)
         reward = reward_of(config, env, trials, many=scene.objects is not None)
         scene = checked_scene(scene, trials, reward, _box(scene.as_config()), not (is_final or scene.objects))
-    return SceneSearch(scene, trials.n_steps)
+    return SceneSearch(scene, trials.n_steps, actions=[actions for _, actions in trials.played])
 
 
 def _pieces(config: Config, place: str) -> Iterator[tuple[str, str, Config]]:

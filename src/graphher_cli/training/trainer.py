@@ -53,6 +53,7 @@ class Trainer:
         self.symmetries = Symmetries(model)
         self.callbacks = RunCallbacks(self._after_step)
         self.train_seconds = self.checkpoint_seconds = 0.0
+        self._has_trials = bool(checked.task.scene_search.trials)
         self.stopped_early = False  # by `eval.stop_at` or a callback
         self._rollout_start: dict[str, Any] | None = None  # a copy of the state before the current rollout
         self._noise_and_callbacks = checkpoint and (checkpoint["model"]["noise"], checkpoint["callbacks"])
@@ -76,6 +77,8 @@ class Trainer:
         self._signals = signals
         try:
             self._start()
+            if self._has_trials:  # A run that starts again would not play them again.
+                self._save()
             self._train()
         except GraphTooLarge:
             # A state from within a rollout would resume to another run, so the last checkpoint may have to do.
