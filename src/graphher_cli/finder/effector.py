@@ -76,6 +76,11 @@ class Candidate:
         """How far it moves in a decision."""
         return self.scene.decision_stride or TINY
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether each axis follows an action of its own closely. A drift looks alike under all actions."""
+        return bool(self.actions and self.response.explained[self.columns].min() > 1 - SLIGHT)
+
     @cached_property
     def doubt(self) -> float:
         """How unlikely it is before any touch. It is under 1 if columns and actions stand in order, as is usual."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphher_cli.finder.describing import Findings, described, finger_actions, lifting_action
 from graphher_cli.finder.effector import Candidate, calibrated, candidates, has_own_action, movable_columns, weigh
-from graphher_cli.finder.fitting import Response, Rest, fit_response, norm
+from graphher_cli.finder.fitting import Response, Rest, fit_response
 from graphher_cli.finder.limits import (
     CLEAR,
     ENOUGH_STEPS,
@@ -40,14 +40,12 @@ class Search:
         self.rest = Rest.of(self._probe(np.full(trials.n_actions, GENTLE), (1, -1)))
         amplitude = 0.0
         for _ in range(TRIES):  # Noise and drift can make gentle probes look too fast.
-            seen = next(
-                (one for one in self.plain[:1] if self.response.explained[one.columns].min() > 1 - SLIGHT), None
-            )
+            seen = self.plain[0] if self.plain and self.plain[0].is_clear else None
             if (wanted := seen.scene.action_scale if seen else 1.0) < FACTOR * amplitude:
                 break
             amplitude, spare = wanted, seen.idle if seen else np.zeros(trials.n_actions, bool)
             self._probe(np.where(spare, 1, amplitude), (1, -1, -1, 1), seen and Steering(trials, seen, box))
-        if self.rest.moving(self.probes).mean() > CLEAR:
+        if not declared and self.rest.moving(self.probes).mean() > CLEAR:
             raise NoScene("the achieved goal never rests, so there is nothing to push")
         self._misses: Counter[object] = Counter()  # by candidate, and for the fitted ones by the touches so far
         self._grasps: dict[tuple[int, ...], Iterator[tuple[int, int, int]]] = {}
@@ -55,9 +53,9 @@ class Search:
 
     def _probe(self, amplitudes: np.ndarray, signs: tuple[int, ...], steering: Steering | None = None) -> Steps:
         self.probes = probes = probe(self.trials, amplitudes, signs, steering)
-        # One push can look like following, so the object must also move in most steps.
-        follows = fit_response(probes, probes.change.object).explained > 1 - SLIGHT
-        if follows.sum() >= 2 and np.median(norm(probes.change.object)) > SLIGHT * norm(probes.change.object).mean():
+        # An object that rocks or is pushed does not follow one action along one axis, and another along the next.
+        gain, _, explained = fit_response(probes, probes.change.object)
+        if not self.declared and len({*np.abs(gain).argmax(1)[has_own_action(gain) & (explained > 1 - SLIGHT)]}) >= 2:
             raise NoScene("the actions move the achieved goal itself, so there is nothing to push")
         steps, self.response = self.trials.steps(), fit_response(probes, probes.change.columns)
         self.plain = candidates(steps, self.response, steps.starts)
