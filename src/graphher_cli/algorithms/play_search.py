@@ -27,24 +27,30 @@ GROUPS = [
 ]
 
 
-def random_parameters() -> Parameters:
-    """A grasp or a push, equally often. Most touch the object near its observed point, and aim at the goal itself."""
+def random_parameters(trials: int) -> Parameters:
+    """A grasp or a push, equally often. At first, most touch the object near its observed point and aim at the goal."""
     rng, grasps = np.random, np.random.random() < 0.5
-    contact = rng.normal(0, rng.choice([0.15, 0.5, 1.0], p=[0.35, 0.4, 0.25]), 3) - [0, 0, rng.uniform(0, 0.9)]
+    wide = min(0.2 + trials / 100, 0.7)
+    contact = rng.normal(0, rng.choice([0.15, 0.5, 1.0], p=[0.45 * (1 - wide), 0.55 * (1 - wide), wide]), 3)
+    contact[2] = contact[2] / 2 - rng.uniform(0, 1.1)
     aim = rng.normal(0, rng.choice([0, 0.5, 2], p=[0.6, 0.25, 0.15]), 3)
     before = OPEN if rng.random() < (0.9 if grasps else 0.33) else SHUT
     return Parameters(
-        *contact,
+        contact_x=contact[0],
+        contact_y=contact[1],
+        contact_z=contact[2],
         behind=0 if grasps else rng.uniform(0.3, 2.2),
-        hover=rng.uniform(1, 3.5),
+        hover=rng.uniform(0.3, 3.5),
         fingers_before=before,
         fingers_after=SHUT if grasps else before,
         wait=rng.choice([3, 5, 8], p=[0.6, 0.25, 0.15]),
         lean=rng.uniform(0, 0.3 if grasps else 1.2),
         arc=rng.uniform(0, 4) * (rng.random() < (0.6 if grasps else 0.1)),
         rise_first=rng.random() * (rng.random() < (0.8 if grasps else 0.2)),
-        **dict(zip(("aim_x", "aim_y", "aim_z"), aim, strict=True)),
-        speed=rng.uniform(0.6, 1),
+        aim_x=aim[0],
+        aim_y=aim[1],
+        aim_z=aim[2],
+        speed=1 - 0.7 * rng.random() ** 2,
         blind=1 if rng.random() < 0.25 else -1,
         by_axis=rng.choice([-1, 1]),
         release=1 if rng.random() < 0.3 else -1,
@@ -86,11 +92,11 @@ class Search:
     def ask(self) -> Parameters:
         """The parameters to try next. The more often the best ones succeed, the nearer to them it stays."""
         if (count := len(self.parameters)) < FIRST_TRIALS:
-            return (GRASP, PUSH)[count] if count < 2 else random_parameters()
-        rng, fresh = np.random, random_parameters()
+            return (GRASP, PUSH)[count] if count < 2 else random_parameters(count)
+        rng, fresh = np.random, random_parameters(count)
         centres, values, success = self._ranked()
         doubt = max(0.9 - 1.25 * success, 0)
-        if rng.random() < 0.03 + 0.5 * max(1 - values[0] / 1.4, 0):
+        if rng.random() < 0.03 + max(0.5 * (1 - values[0] / 1.4), min(count / 100, 0.4) * (1 - 2.5 * success), 0):
             return fresh
         chosen = centres[min(int(rng.exponential(0.5 + 2.5 * doubt)), count - 1)]
         for group in GROUPS:
