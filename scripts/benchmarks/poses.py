@@ -11,7 +11,7 @@ import graphher_cli
 from graphher_cli.envs.factory import make_env
 
 SEEDS = (1, 2, 3)
-EARLY, FEW = 12_000, 30  # the steps after which controls are judged, and their episodes
+EARLY, FEW = 20_000, 40  # the steps after which controls are judged, and their episodes
 PUSH_T, PUSH_L = "gym_pusht:gym_pusht/PushT-v0", "graphher/PushL-v0"
 GOAL = "env.goal={achieved:[2,3,4],desired:{info:goal_pose},angles:[2]}"
 CONTROLS = {
@@ -74,7 +74,7 @@ def push_t() -> None:
 
 
 def push_l() -> None:
-    shape("push_l", PUSH_L, {25_000: 100})
+    shape("push_l", PUSH_L, {EARLY: FEW, 39_750: 100})
 
 
 def controls() -> None:
@@ -89,7 +89,7 @@ def position() -> None:
     for levels in (1, 3):
         overrides = ["env=metaworld", "env.kwargs.task=push", "env.goal.reward=flag", f"env.goal.levels={levels}"]
         runs = [Run(f"position_{levels}", seed, env, overrides) for seed in SEEDS[:2]]
-        rows.append([levels, percentages(run.at(EARLY, FEW) for run in runs)])
+        rows.append([levels, percentages(run.at(12_000, FEW) for run in runs)])
     table(["Levels", "Success"], rows)
 
 

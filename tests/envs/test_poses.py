@@ -62,10 +62,10 @@ def test_steps_in_an_uneven_range_are_not_taken_for_targets():
 
 @pytest.mark.slow
 def test_a_policy_steps_from_the_effector_in_the_objects_frame_also_as_a_file_and_in_a_dataset():
-    run = trained(
-        "run", PUSH, "env.id=graphher/PushL-v0", "total_steps=60", "algo.learning_starts=20", "env.max_episode_steps=20"
-    )
+    overrides = (*PUSH, "env.id=graphher/PushL-v0", "algo.learning_starts=20", "env.max_episode_steps=20")
+    run = trained("run", overrides, "total_steps=60")
     assert RunFolder(run).read_config()["pipeline"]["action"]["step_action"]["columns"] == [0, 1]
+    trained(run, overrides, "total_steps=70")  # The same command extends it.
     act = graphher_cli.load(run).controller()
 
     def step(turn, shift):
@@ -83,12 +83,7 @@ def test_a_policy_steps_from_the_effector_in_the_objects_frame_also_as_a_file_an
     assert "observation" in [one.name for one in onnxruntime.InferenceSession(run / "policy.onnx").get_inputs()]
     assert exit_status(["record", str(run), "out=demos", "episodes=3"]) == 0
     piece = "pipeline.action.step_action={columns:[0,1],step:64}"
-    assert (
-        exit_status(
-            ["check", *PUSH, "env.id=graphher/PushL-v0", "env.max_episode_steps=20", "demos.source=demos", piece]
-        )
-        == 0
-    )
+    assert exit_status(["check", *overrides, "demos.source=demos", piece]) == 0
 
 
 @pytest.mark.slow

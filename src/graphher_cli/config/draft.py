@@ -77,7 +77,7 @@ class Draft:
         return draft
 
     def with_step_action(self, arguments: Config | None) -> Draft:
-        """This draft with the `step_action` piece as its action pipeline, if there are arguments for one."""
+        """This draft with the `step_action` piece if there are arguments for it and no other action pieces."""
         draft = copy.copy(self)
         draft._step_action = arguments or self._step_action
         return draft
@@ -118,7 +118,7 @@ class Draft:
             config = config | {"env": config["env"] | {"tasks": self.env.tasks}}
         if self.env.goal:
             config = config | {"env": config["env"] | {"goal": self.env.goal.model_dump()}}
-        if self._step_action:
+        if self._step_action and not config["pipeline"]["action"]:
             config = config | {"pipeline": config["pipeline"] | {"action": {"step_action": self._step_action}}}
         return _without_hindsight(config) if control else config
 

@@ -76,9 +76,10 @@ def require_continuable(folder: RunFolder, stored: Settings, settings: Settings)
 def settings_for(folder: RunFolder, stored: Settings, draft: Draft, facts: SpaceFacts, scene: Scene | None) -> Settings:
     """What a draft, which may declare a `scene`, asks of the run in `folder`.
 
-    The run keeps the scene and the mask that its inspection found, so that no step is needed.
+    The run keeps the scene, the steps and the mask that its inspection found, so that no step is needed.
     """
     draft = draft.with_task_goals({name: stored.env.of_task(name).goal for name in stored.env.task_names})
+    draft = draft.with_step_action((stored.pipeline.action or {}).get("step_action"))
     asked = draft.chosen(facts).get("scene")
     if asked == AUTO and not stored.on_policy:
         if not folder.read_info()["scene_auto"]:

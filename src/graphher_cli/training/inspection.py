@@ -22,6 +22,7 @@ from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule
 from graphher_cli.envs.seeding import require_stateless_wrappers
 from graphher_cli.errors import UsageError, refusing
 from graphher_cli.pipelines import build_pipeline
+from graphher_cli.scenes.scene import Scene, split_found
 from graphher_cli.spaces.codec import ObservationCodec, contains_graph, walk
 from graphher_cli.spaces.features import is_picture
 from graphher_cli.spaces.graphs import has_graph
@@ -149,8 +150,8 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
         else:
             search = check_declared(declared, written, view, plan.scene.is_final)
         search = search._replace(steps=search.steps + steps, trials=recorder.trials(search.actions))
-        if isinstance(view, PositionGoals) and (scene := search.scene):  # The angle itself would undo the frame.
-            scene.ignore += [column for column in view.angle_columns(scene.keys) if column in scene.unexplained]
+        if isinstance(view, PositionGoals) and search.scene:
+            _ignore_angle(search.scene, view)
     masked = False
     if planned.env.mask_actions is None:
         with env_errors_explained(lambda: "at its reset"):
@@ -159,6 +160,15 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
     settings = draft.settings(plan.facts, search.scene, masked)
     check_hand_written(draft.chosen(seen_through(plan.facts, search.scene), search.scene), settings.as_config(), env)
     return settings, search
+
+
+def _ignore_angle(scene: Scene, view: PositionGoals) -> None:
+    """Hides the columns that repeat the goal's angle, which would undo the object's frame. A declared list stands."""
+    copies = [column for column in view.angle_columns(scene.keys) if column in scene.unexplained]
+    declared, _ = split_found(scene.as_config())
+    if copies and "ignore" not in declared:
+        scene.ignore += copies
+        scene.found = list(dict.fromkeys([*scene.found, "ignore"])) if declared else []
 
 
 def inspect_task(

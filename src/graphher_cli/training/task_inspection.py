@@ -47,8 +47,7 @@ def settle_tasks(draft: Draft, plan: Plan, open_env: OpenEnv) -> tuple[Draft, Se
         with naming_task(name):
             settings, searches[name] = settle(draft.of_task(name), plan, lambda *_, env=env: env)
             masked |= bool(settings.env.mask_actions)
-    if not draft.chosen(plan.facts)["pipeline"]["action"]:
-        draft = draft.with_step_action((settings.pipeline.action or {}).get("step_action"))
+    draft = draft.with_step_action((settings.pipeline.action or {}).get("step_action"))
     search = _joined(draft, plan, envs, declared, searches)
     return draft, draft.settings(plan.facts, search.scene, masked), search
 
