@@ -1,10 +1,12 @@
 """Batches with a share of demonstrations, and the cloning loss on them."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.logger import Logger
-from toy_datasets import episodes_of, stored
+from toy_datasets import episodes_of, stored, to_goal
 from toy_goal_envs import filled_buffer, make
 from toy_graph_envs import adapted
 
@@ -42,7 +44,7 @@ def test_each_minibatch_ends_in_relabelled_demonstrations_that_outlast_the_buffe
     model = taught(algorithms.TD3, puck, Cloning(1.0), buffer_size=20)
     assert (model.replay_buffer.size(), len(model.demonstrations.store)) == (20, 100)
     batches = model._minibatches(40, 8)
-    assert all(batch.to_clone.tolist() == [[True]] * 2 for batch in batches)
+    assert all(batch.to_clone.tolist() == [[0]] * 6 + [[4]] * 2 for batch in batches)
     assert all((batch.actions == SHOWN).all(1).tolist() == [False] * 6 + [True] * 2 for batch in batches)
     following = torch.cat([batch.next_inputs[6:] for batch in batches])  # It holds the two goals, then the position.
     at_goal = (following[:, :2] - following[:, 2:4]).norm(dim=1) <= 0.1
@@ -61,15 +63,35 @@ def test_with_an_action_per_node_only_the_demonstrated_graphs_nodes_are_cloned()
         assert torch.equal(actions.grad != 0, batch.actions == SHOWN)
 
 
-@pytest.mark.parametrize(("q_filter", "squared_errors", "share"), [(False, 1 + 0.25, 1), (True, 1, 0.5)])
-def test_the_loss_scales_with_the_values_and_the_filter_keeps_better_actions(q_filter, squared_errors, share):
-    def critic(inputs, actions):
-        return actions - 4
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [1, 1, 0]),
+        ({"q_filter": True}, [1, 0, 0]),
+        ({"temperature": 1.0}, [2 / (1 + math.exp(-2)), 2 / (1 + math.exp(2)), 0]),
+    ],
+)
+def test_the_loss_scales_with_the_values_and_favours_the_step_that_gets_on(options, weights):
+    # A state's value is its input. The first step gains 2, the second is a pause, and the third is not to be cloned.
+    values, following = torch.full((3, 1), -4.0), torch.tensor([[-2.0], [-4.0], [9.0]])
+    ones, actions = torch.ones(3, 1), torch.zeros(3, 1, requires_grad=True)
+    batch = Minibatch(values, ones, following, -ones, ones, torch.tensor([[1.0], [1.0], [0.0]]))
+    Cloning(3.0, **options).loss(batch, actions, values, lambda inputs: inputs, False)[0].backward()
+    torch.testing.assert_close(actions.grad[:, 0], -2 * 4 * torch.tensor(weights, dtype=torch.float32))
 
-    batch = Minibatch(torch.zeros(3, 1), torch.tensor([[0.9], [1.0], [-0.5]]), None, None, None, torch.ones(2, 1) > 0)
-    actions = torch.zeros(3, 1)
-    loss, metrics = Cloning(3.0, q_filter=q_filter).loss(batch, actions, critic(None, actions), critic)
-    assert (loss.item(), metrics["cloned_share"]()) == (3 * 4 * squared_errors / 2, share)
+
+def test_own_successes_are_cloned_with_the_demonstrations_and_outlast_them(puck, monkeypatch):
+    def scripted(self, *_):
+        action = to_goal({key: values[0] for key, values in self._last_obs.items()})[None]
+        return action, action / 2
+
+    monkeypatch.setattr(algorithms.TD3, "_sample_action", scripted)  # The run succeeds, and the demonstrations fail.
+    model = taught(algorithms.TD3, puck, Cloning(1.0, return_filter=True, floor=0.125), random_action_share=0.5)
+    assert model._minibatches(1, 8)[0].to_clone[:, 0].tolist() == [0.125] * 6 + [0] * 2
+    assert model.explorer.random_share == 0.5
+    model._recent_returns = (-99,) * 3
+    assert model._minibatches(1, 8)[0].to_clone[:, 0].tolist() == [1] * 8
+    assert model.explorer.random_share == 0
 
 
 @pytest.mark.parametrize(
@@ -97,7 +119,7 @@ def test_a_replay_gives_the_cloning_losss_gradients(name, puck, gradients_and_me
                 parameter.normal_(0, 0.3)
         return gradients_and_metrics(model, 64, replayed=not plain)
 
-    fast, plain = (one_update(Cloning(5.0, q_filter=True), plain) for plain in (False, True))
+    fast, plain = (one_update(Cloning(5.0, q_filter=True, temperature=1.0), plain) for plain in (False, True))
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=1e-3)
     assert 0 < fast[1]["train/cloned_share"] < 1
     assert not torch.allclose(fast[0][-1][0], one_update(None, False)[0][-1][0], atol=1e-3)

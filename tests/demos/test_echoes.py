@@ -51,6 +51,8 @@ def test_only_the_echo_is_found_and_shuffled():
         batch, _ = demonstrations.mixed_sample(buffer, 1, 1000, 1000, shuffled)
         columns = torch.column_stack([batch.actions[:, 0], batch.observations["observation"][:, [0, 2]]])
         _, with_way, with_echo = columns.T.corrcoef()[0]
+        now, after = (seen["observation"][:, 2:] for seen in (batch.observations, batch.next_observations))
+        assert torch.equal(now, after) == shuffled
         assert with_way > 0.8 and (abs(with_echo) < 0.15 if shuffled else with_echo > 0.6)
 
 

@@ -131,4 +131,4 @@ def test_misleading_demonstrations_stop_being_cloned_and_the_task_is_learnt():
     stored("set", env := make("Puck"), episodes_of(env, lambda observation: -to_goal(observation), count=20))
     overrides = (*SMALL, "demos.source=set", "total_steps=1500", "algo.learning_starts=100", "log.every=1500")
     assert info(trained("run", overrides))["last_eval"]["success_rate"] >= 0.9
-    assert float(rows("run", "metrics")[-1]["train/cloned_share"]) == 0
+    assert float(rows("run", "metrics")[-1]["train/cloning_error"]) < 0.5  # On the demonstrations it would be near 4.

@@ -102,7 +102,7 @@ class IQL(DDPG):
             scale = self.cloning_weight * self.state_value(batch.inputs, batch.actions).abs().mean()
             weights = weights * (scale / weights.mean())
         loss, metrics = super().actor_loss(batch, actions)
-        cloning, more = cloning_loss(batch, actions, weights, len(batch.rewards), self.actions_per_node)
+        cloning, more = cloning_loss(batch, actions, weights, self.actions_per_node)
         return loss + cloning, metrics | more
 
     def _losses(self, batch: Minibatch) -> Iterator[Loss]:

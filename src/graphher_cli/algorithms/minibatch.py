@@ -17,7 +17,7 @@ class Minibatch(NamedTuple):
     next_inputs: Any
     rewards: Tensor  # (batch, 1), summed over the n steps
     discounts: Tensor  # (batch, 1): γ to the power of those steps, or 0 where the episode ended
-    to_clone: Tensor | None = None  # (rows, 1) weights in [0, 1] for the demonstrated transitions, which come last
+    to_clone: Tensor | None = None  # (batch, 1) weights of the transitions in the cloning loss
     for_actor: "Minibatch | None" = None  # other transitions, if the actor learns under goals of its own
 
     def td_target(self, next_value: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What the off-policy algorithms share: their buffer, and when they collect and update."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from graphher_cli.algorithms.common import SteppedEnv
-from graphher_cli.algorithms.exploration import Exploration
+from graphher_cli.algorithms.exploration import Exploration, Explorer
 from graphher_cli.algorithms.play import Play, Player
 from graphher_cli.algorithms.updates import Updates
 from graphher_cli.buffers import EpisodeReplayBuffer, HindsightReplayBuffer
@@ -116,6 +117,12 @@ class TunedOffPolicy(Exploration, Updates, OffPolicyAlgorithm):
     def learns_offline(self) -> bool:  # type: ignore[override]
         """Whether pretraining on demonstrations is still under way."""
         return not self.num_timesteps and self._n_updates < self.pretrain_updates
+
+    @property
+    def explorer(self) -> Explorer:
+        """No action is random while demonstrations are ahead, since one such can spoil an episode that follows them."""
+        explorer = super().explorer
+        return replace(explorer, random_share=0.0) if self._return_to_beat() < math.inf else explorer
 
     def collect(self, callback: BaseCallback, log_interval: int | None = None) -> bool:
         """Adds `train_freq` steps or episodes to the buffer. SB3's logs are written every `log_interval` episodes."""

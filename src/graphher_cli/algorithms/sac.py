@@ -83,16 +83,17 @@ class SoftActorCritic(TunedOffPolicy):
 
     def actor_loss(self, batch: Minibatch, actions: Tensor, log_prob: Tensor, ent_coef: Tensor) -> Loss:
         """α log π(a|s) - Q(s, a), plus the cloning loss. `actions` and `log_prob` are from `sample_actions`."""
-
-        def value_of(inputs: Any, chosen: Tensor) -> Tensor:
-            return self.policy_value(self.critic(inputs, chosen))
-
-        values = value_of(batch.inputs, actions)
-        loss = (ent_coef * log_prob - values).mean()
+        loss = (ent_coef * log_prob - self.policy_value(self.critic(batch.inputs, actions))).mean()
         if self.cloning is None or batch.to_clone is None:
             return loss, {"actor_loss": loss}
+
+        def value_of(inputs: Any) -> Tensor:
+            return self.policy_value(self.critic(inputs, self.actor(inputs, deterministic=True)))
+
         # Cloning the samples would shrink their spread, and α would grow without end to restore it.
         modes = self.actor(batch.inputs, deterministic=True)
+        with torch.no_grad():
+            values = self.policy_value(self.critic(batch.inputs, modes))
         cloning, metrics = self.cloning.loss(batch, modes, values, value_of, self.actions_per_node)
         return loss + cloning, {"actor_loss": loss} | metrics
 

@@ -95,25 +95,33 @@ class DemonstrationLearning(OffPolicyAlgorithm):
         """Fills `share` of each batch with demonstrations, and makes `pretrain_updates` on them before any step."""
         self.demonstrations, self.demonstrated_share = demonstrations, share
         self.cloning, self.pretrain_updates = cloning, pretrain_updates
-        self.replay_buffer.marks_successes = False
+        hindsight = isinstance(self.replay_buffer, HindsightReplayBuffer)
+        self.replay_buffer.marks_successes = hindsight and cloning is not None and cloning.floor > 0
         if demonstrations.facts is not None:  # Relabelling needs them before the env has shown any.
             self.replay_buffer.contract.set_state(copy.deepcopy(demonstrations.facts))
 
     def _sample(self, count: int, size: int) -> tuple[Any, Any]:
         """The transitions of `count` minibatches end to end, and each minibatch's `to_clone`."""
+        buffer, cloning = self.replay_buffer, self.cloning
         n_demo = math.ceil(self.demonstrated_share * size) if self.num_timesteps else size
+        marked = getattr(buffer, "marks_successes", False)
         if self.demonstrations is None or not n_demo:
-            sample = self.replay_buffer.sample(count * size, env=self._vec_normalize_env)
-            marked = isinstance(sample.observations, dict) and getattr(self.replay_buffer, "marks_successes", False)
-            return sample, sample.observations[EXEMPLARY].split(size) if marked else [None] * count
-        to_beat = math.inf if self.cloning is None else self._return_to_beat()
-        sample, returns = self.demonstrations.mixed_sample(self.replay_buffer, count, size, n_demo, to_beat < math.inf)
-        if self.cloning is None:
+            sample = buffer.sample(count * size, env=self._vec_normalize_env)
+            imitates = marked and self.demonstrations is None
+            return sample, sample.observations[EXEMPLARY].split(size) if imitates else [None] * count
+        to_beat = self._return_to_beat()
+        sample, returns = self.demonstrations.mixed_sample(buffer, count, size, n_demo, marked or to_beat < math.inf)
+        if cloning is None:
             return sample, [None] * count
-        return sample, (returns > to_beat) * self.cloning.fading(self.num_timesteps)
+        succeeded = (sample.observations[EXEMPLARY] if marked else 0 * sample.rewards).reshape(count, size, 1)
+        # The run's own successes add states that a few demonstrations never show, so they are cloned as much.
+        chosen = torch.hstack([succeeded[:, : size - n_demo] * (to_beat < math.inf), returns > to_beat])
+        fading = cloning.fading(self.num_timesteps) / max(chosen.mean().item(), n_demo / size)
+        return sample, torch.maximum(chosen * fading, succeeded * cloning.floor)
 
     def _return_to_beat(self) -> float:
-        assert self.cloning is not None and self.demonstrations is not None
+        if self.cloning is None or self.demonstrations is None:
+            return math.inf
         return self.cloning.return_to_beat(self.demonstrations.returns, self._recent_returns)
 
     def _store_transition(

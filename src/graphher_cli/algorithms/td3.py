@@ -76,7 +76,11 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
             loss = loss + self.saturation_penalty * before_tanh.square().mean()
         if self.cloning is None or batch.to_clone is None:
             return loss, {"actor_loss": q_loss}
-        cloning, metrics = self.cloning.loss(batch, actions, values, self.critic.q1_forward, self.actions_per_node)
+
+        def value_of(inputs: Any) -> Tensor:
+            return self.critic.q1_forward(inputs, self.actor(inputs))
+
+        cloning, metrics = self.cloning.loss(batch, actions, values, value_of, self.actions_per_node)
         return loss + cloning, {"actor_loss": q_loss} | metrics
 
     def _losses(self, batch: Minibatch) -> Iterator[Loss]:

@@ -42,14 +42,14 @@ class Demonstrations(NamedTuple):
 
         It also gives the (count, n_demo, 1) returns of those transitions' episodes. Both kinds of transition are drawn
         and relabelled by `buffer`'s own methods and random generator. With `shuffle_echoes`, each demonstrated step
-        starts from another one's echoes, so that they say nothing about its action.
+        starts and ends with another one's echoes, so that they say nothing about its action or its advantage.
         """
         demonstrated = buffer.with_store(self.store).sample(count * n_demo)
         returns = demonstrated.observations.pop(EPISODE_RETURN).reshape(count, n_demo, 1)
         del demonstrated.next_observations[EPISODE_RETURN]
         for key, columns in (self.echoes or {}).items() if shuffle_echoes else ():
             values = demonstrated.observations[key]
-            values[:, columns] = values[:, columns].roll(1, 0)
+            values[:, columns] = demonstrated.next_observations[key][:, columns] = values[:, columns].roll(1, 0)
         if n_demo == size:
             return demonstrated, returns
         own = buffer.sample(count * (size - n_demo))

@@ -294,7 +294,7 @@ class HindsightReplayBuffer(EpisodeReplayBuffer, HerReplayBuffer):
         if self.contract.facts.own_task:
             marks[HINDSIGHT] = relabelled
         if batch.succeeded is not None:
-            marks[EXEMPLARY] = (batch.succeeded[:, None] & (relabelled + helping == 0)).astype(np.float32)
+            marks[EXEMPLARY] = (batch.succeeded[:, None] & (marks.get(HINDSIGHT, 0) + helping == 0)).astype(np.float32)
         for arrays in ends:
             self._goals(arrays, DESIRED_GOAL).put(*batch.hindsight)
             if self.contract.facts.goal_copies:

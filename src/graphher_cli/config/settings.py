@@ -239,7 +239,11 @@ class DemoSettings(Section):
         3_000, "The env steps in which that weight halves; `null` keeps it."
     )
     return_filter: bool = setting(True, "Clones only episodes that beat the run's own, and only while they are ahead.")
-    q_filter: bool = setting(False, "Clones an action only where the critic prefers it to the actor's.")
+    q_filter: bool = setting(False, "Clones a step only where the critic prefers it to the actor's.")
+    temperature: NonNegativeFloat = setting(2.0, "How much more the better steps are cloned; 0 clones all alike.")
+    cloning_floor: Share = setting(
+        0.03, "With hindsight, the share of that weight which successful episodes keep, the run's own among them."
+    )
     shuffle_echoes: bool = setting(True, "Keeps the clone from copying columns that only repeat the last action.")
     pretrain_updates: NonNegativeInt = setting(2_500, "Updates on demonstrations alone, before the first env step.")
 

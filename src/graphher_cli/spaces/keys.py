@@ -60,7 +60,7 @@ ROOT = "root"  # the state of a body's unactuated joints
 RELATIVE_GOAL = "relative_goal"
 HELPER = "helper"  # the number of a row's helper task, from 1; 0 or absent means the env's own task
 HINDSIGHT = "hindsight"  # 1 if a row is to bring the object to a hindsight goal, and that is not the env's own task
-EXEMPLARY = "exemplary"  # 1 if a row has its real goal, and its episode went on to succeed
+EXEMPLARY = "exemplary"  # 1 if a row's episode succeeded, unless the row is for another task than the env's
 HELPER_GOAL = "helper_goal"
 NEIGHBOURS = "neighbours"  # the objects nearest to the one in focus
 

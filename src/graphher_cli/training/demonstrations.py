@@ -104,7 +104,8 @@ def give_demonstrations(
     """Has a new model learn from the demonstrations, if there are any."""
     if demonstrations is not None:
         demos, weight = settings.demos, _cloning_weight(settings) * hasattr(model.policy, "actor")
-        cloning = Cloning(weight, demos.cloning_half_life, demos.return_filter, demos.q_filter) if weight else None
+        options = demos.cloning_half_life, demos.return_filter, demos.q_filter, demos.temperature, demos.cloning_floor
+        cloning = Cloning(weight, *options) if weight else None
         model.learn_from(demonstrations, demos.share, cloning, _first_updates(settings) * pretrain)
 
 
