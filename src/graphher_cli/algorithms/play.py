@@ -17,7 +17,7 @@ from graphher_cli.spaces.codec import Arrays
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION, TASK
 
 RECENT = 10  # episodes, over which the controller's and the policy's success are compared
-HELD = 4  # decisions of success on end, after which a trial has nothing more to show
+HELD = (3, 12)  # A trial ends after a random number of decisions of success on end, in this range.
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,7 @@ class Episode:
     task: int
     controller: Controller | None
     fingertips: np.ndarray  # at the last decision, in the goal's units
+    held: int
     distances: list[float] = field(default_factory=list)  # of the object from the controller's aim, at each decision
     way: float = 0.0  # the object's first distance from the goal
     successes: list[bool] = field(default_factory=list)
@@ -155,7 +156,8 @@ class Player:
                 if len(episode.successes) == 1:  # Objects may settle in the first step.
                     episode.way, episode.distances = float(np.linalg.norm(goal - item)), []
                 episode.distances.append(float(np.linalg.norm(controller.parameters.aim(goal) - item)))
-                if controller.done or sum(episode.successes[-HELD:]) == HELD:
+                succeeds = episode.successes and episode.successes[-1]
+                if sum(episode.successes[-episode.held :]) == episode.held or (controller.done and not succeeds):
                     ending.append(env)
             if play.low or play.high:
                 play.confine(action, fingertips, episode.fingertips)
@@ -168,7 +170,7 @@ class Player:
         if np.random.random() < record.share(self.play):
             controller = Controller(record.search.ask(), 0.85 * self.play.lag, flat=len(fingertips) == 2)
         record.episodes += 1
-        self.episodes[env] = Episode(task, controller, fingertips)
+        self.episodes[env] = Episode(task, controller, fingertips, np.random.randint(*HELD))
         return self.episodes[env]
 
     def observe(self, observation: Arrays, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:

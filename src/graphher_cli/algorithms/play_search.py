@@ -7,7 +7,8 @@ import numpy as np
 from graphher_cli.scenes.controller import GRASP, OPEN, PUSH, SHUT, Parameters
 
 ARCHIVE = 200  # trials
-FIRST_TRIALS = 6  # The plain grasp, the plain push, and then random draws.
+FIRST_TRIALS = 6  # The usual ways, and then random draws.
+USUAL_WAYS = (GRASP, PUSH, GRASP._replace(contact_z=-0.1, arc=3.0, rise_first=1.0))
 # How far each parameter must change to make another kind of trial.
 SCALES = np.array(
     Parameters(
@@ -92,12 +93,13 @@ class Search:
     def ask(self) -> Parameters:
         """The parameters to try next. The more often the best ones succeed, the nearer to them it stays."""
         if (count := len(self.parameters)) < FIRST_TRIALS:
-            return (GRASP, PUSH)[count] if count < 2 else random_parameters(count)
+            return USUAL_WAYS[count] if count < len(USUAL_WAYS) else random_parameters(count)
         rng, fresh = np.random, random_parameters(count)
         centres, values, success = self._ranked()
         doubt = max(0.9 - 1.25 * success, 0)
         if rng.random() < 0.03 + max(0.5 * (1 - values[0] / 1.4), min(count / 100, 0.4) * (1 - 2.5 * success), 0):
-            return fresh
+            # One failure of a usual way may have been bad luck.
+            return USUAL_WAYS[rng.randint(len(USUAL_WAYS))] if rng.random() < 0.5 ** (1 + count / 30) else fresh
         chosen = centres[min(int(rng.exponential(0.5 + 2.5 * doubt)), count - 1)]
         for group in GROUPS:
             if rng.random() < 0.01 + 0.15 * doubt:

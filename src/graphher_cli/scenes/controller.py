@@ -76,12 +76,16 @@ class Controller:
             away = np.minimum(aim - item, [np.inf, np.inf, 0])  # Nothing is approached from below.
             gap = contact - max(p.behind, 0) * away / max(norm(away), norm(aim - item) / 2, 1e-9) - effector
             error = gap - self.coast * motion[0]
+            grips = abs(p.fingers_after - p.fingers_before) > 0.5 and not self.flat
             if self.phase == APPROACH:
                 self._note_rest(motion[0])
-                if min(norm(gap), 1.5 * norm(error)) > THERE and self.resting < 2 and not self._is_overdue:
+                # The descent can end while the fingers move. A policy that copies a long hover never shuts them.
+                counts = LEVEL + UP / 2.5 if grips else 1.0
+                is_there = min(norm(gap * counts), 1.5 * norm(error * counts)) < THERE
+                if not (is_there or self.resting >= 2 or self._is_overdue):
                     return self._approach(error, effector - item), p.fingers_before
                 self._enter(GRIP)
-            if abs(p.fingers_after - p.fingers_before) > 0.5 and not self.flat and not self._is_overdue:
+            if grips and not self._is_overdue:
                 return error.clip(-1, 1), p.fingers_after
             self._enter(CARRY)
             self.held_at = now
