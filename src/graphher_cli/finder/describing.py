@@ -294,7 +294,7 @@ class ColumnRoles:
             if (
                 (self.free & resting)[block].all()
                 and is_placed
-                and norm(place - starts.object).max() < (self.scene.way or 0)
+                and norm(place - starts.object).mean() < (self.scene.way or 0)
             ):
                 points.append(self._take(block))
         return points

@@ -144,7 +144,7 @@ class Search:
             )
             return
         action, closes, *_ = lifts or next(iter(fingers), (0, 0))
-        x, y = rng.uniform(-SLIGHT, SLIGHT, 2) * (not candidate.fitted)  # A push that is off centre turns the object.
+        x, y = rng.uniform(-CLEAR, CLEAR, 2) * (not candidate.fitted)  # A push that is off centre turns the object.
         push = PUSH._replace(contact_x=x, contact_y=y, contact_z=0, speed=1 - SLIGHT)
         # A hinge or a rail yields only toward the goal. Other pushes come from the effector's side, which is quicker.
         if self._misses[candidate] and rng.random() < 1 - SLIGHT:
