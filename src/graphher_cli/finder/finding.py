@@ -17,6 +17,7 @@ from graphher_cli.finder.limits import (
     FACTOR,
     FEWEST_TOUCHES,
     GENTLE,
+    MAX_STEPS,
     SLIGHT,
     STARTS,
     TOUCHES_TO_CALIBRATE,
@@ -25,6 +26,7 @@ from graphher_cli.finder.limits import (
 from graphher_cli.finder.steering import Box, Steering, probe
 from graphher_cli.finder.steps import NoScene, Reward, Steps, Trials
 from graphher_cli.scenes.controller import GRASP, PUSH
+from graphher_cli.scenes.kinds import present
 from graphher_cli.scenes.scene import Scene
 
 
@@ -167,9 +169,17 @@ class Search:
             self._ways = [next(self._turns)]
 
 
-def find_scene(trials: Trials, reward: Reward | None, box: Box | None = None) -> Scene:
+def find_scene(trials: Trials, reward: Reward | None, box: Box | None = None, may_mix: bool = True) -> Scene:
     """Returns a scene whose claims the trials bear out, or raises `NoScene`. `reward` is None if a flag decides."""
-    scene = described(Search(trials, box=box).run(), reward, trials.keys)
+    scene = described(findings := Search(trials, box=box).run(), reward, trials.keys)
+    if scene.effector.actions is None and may_mix and MAX_STEPS > FACTOR * trials.n_steps:
+        # Under joint control, the least motion of the joints that moves the effector along an axis becomes an action.
+        moves = np.linalg.pinv(findings.effector.gain)
+        rows = [*moves.T / np.abs(moves).max(), *np.eye(trials.n_actions)[present([scene.gripper.action])]]
+        trials.mix(mixing := (np.round(rows, 3) + 0.0).tolist())
+        search = Search(trials, scene, box)
+        if search.plain[0].actions:
+            scene = described(search.run(), reward, trials.keys).model_copy(update={"mixing": mixing})
     return scene.model_copy(update={"found_in": trials.n_steps})
 
 

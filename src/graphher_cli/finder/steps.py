@@ -97,7 +97,7 @@ class Trials:
     def __init__(self, env: gymnasium.Env, keys: list[str], seed: int = 0, spent: int = 0) -> None:
         assert isinstance(env.action_space, spaces.Box)
         self.env, self.keys, self._box = env, keys, env.action_space
-        self.n_actions = self._box.low.size
+        self.n_actions, self._mixing = self._box.low.size, np.eye(self._box.low.size)
         self.rng = np.random.default_rng(seed)
         self.last_info: dict[str, Any] = {}
         self.played: list[tuple[State, np.ndarray]] = []
@@ -108,13 +108,20 @@ class Trials:
         """Whether the budget is used up."""
         return self.n_steps >= MAX_STEPS
 
+    def mix(self, mixing: list[list[float]]) -> None:
+        """Starts afresh with other actions, each of which stands for a row of the env's."""
+        if {len(row) for row in mixing} != {self._box.low.size}:
+            raise NoScene(f"each row of scene.mixing needs {self._box.low.size} values, one for each of the env's actions")
+        self.n_actions, self._mixing, self.played = len(mixing), np.array(mixing), []
+
     def run(self, motion: Motion, repeat: int = 1) -> list[State]:
         """Plays one trial until the motion, the episode or the budget ends, and returns its states."""
         observation, _ = self.env.reset(seed=int(self.rng.integers(2**31)))
         states, actions, ended = [State.of(observation, self.keys)], [], False
         for action in motion(states):
             action = action.clip(-1, 1)
-            unscaled = self._box.low + (action.reshape(self._box.shape) + 1) / 2 * (self._box.high - self._box.low)
+            share = ((action @ self._mixing).clip(-1, 1).reshape(self._box.shape) + 1) / 2
+            unscaled = self._box.low + share * (self._box.high - self._box.low)
             for _ in range(repeat):
                 observation, _, *flags, self.last_info = self.env.step(unscaled.astype(self._box.dtype))
                 states.append(State.of(observation, self.keys))

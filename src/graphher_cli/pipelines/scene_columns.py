@@ -5,6 +5,7 @@ import torch
 from gymnasium import spaces
 from pydantic import PositiveFloat, PositiveInt
 
+from graphher_cli.errors import UsageError
 from graphher_cli.pipelines.actions import BoundedActionPiece
 from graphher_cli.pipelines.piece import Call, Piece, Tensors
 from graphher_cli.spaces.features import width
@@ -115,3 +116,27 @@ class ScaleAction(BoundedActionPiece):
     def inverse(self, batch: Tensors) -> Tensors:
         """Enlarges the env's actions."""
         return {ACTION: torch.lerp((self.lowest + self.highest) / 2, batch[ACTION], 1 / self.factors)}
+
+
+class MixAction(BoundedActionPiece):
+    """Gives the policy an action in [-1, 1] for each of `rows`, which holds the env's actions as shares of their range.
+
+    Under joint control, a scene's rows each move the effector along one axis, or work the fingers.
+    """
+
+    matrix: torch.Tensor
+
+    def __init__(self, rows: list[list[float]]) -> None:
+        super().__init__()
+        self.rows = rows
+
+    def input_space(self, space: spaces.Dict) -> spaces.Dict:
+        """Lets the policy act with one value for each row."""
+        if {(len(row),) for row in self.rows} != {self.fit(space).shape}:
+            raise UsageError(f"Each row of piece '{self.name}' needs one value for each action of a flat vector.")
+        self.register_buffer("matrix", torch.tensor(self.rows, dtype=torch.float32), persistent=False)
+        return spaces.Dict({ACTION: spaces.Box(-1, 1, (len(self.rows),))})
+
+    def forward(self, batch: Tensors, call: Call) -> Tensors:
+        """Adds up the rows."""
+        return {ACTION: torch.lerp(self.lowest, self.highest, ((batch[ACTION] @ self.matrix).clamp(-1, 1) + 1) / 2)}

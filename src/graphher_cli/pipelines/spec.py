@@ -50,6 +50,7 @@ BUILT_IN = {
     "entity_graph": "graphs.EntityGraph",
     "array_graph": "array_graph.ArrayGraph",
     "scene_columns": "scene_columns.SceneColumns",
+    "mix_action": "scene_columns.MixAction",
     "scale_action": "scene_columns.ScaleAction",
     "first_object": "focus.FirstObject",
     "focus": "focus.Focus",

@@ -70,6 +70,8 @@ def derived_config(scene: Scene, graph: bool, goal: Config | None = None) -> Con
     if scene.action_scale != 1:
         spared = present([scene.gripper.action])
         config["pipeline"]["action"] = {"scale_action": {"scale": scene.action_scale, "spare": spared}}
+    if scene.mixing:
+        config["pipeline"].setdefault("action", {})["mix_action"] = {"rows": scene.mixing}
     return config | {"env": {"action_repeat": scene.action_repeat}}
 
 

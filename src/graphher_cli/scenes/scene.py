@@ -101,6 +101,8 @@ class Scene(Description):
     objects: Objects | None = None
     gripper: Gripper = Gripper()
     joints: Joints = Joints()
+    # Under joint control, the env's actions for each of the policy's, which all other keys then count.
+    mixing: list[list[float]] = []
     points: list[list[Column]] = []  # the positions of other things, such as a tool or an obstacle
     previous: dict[Column, Column] = {}  # columns that repeat another, as it was a step earlier
     mirrors: dict[PlaneAxis, float | None] = {}  # for each axis along which the task is symmetric, the centre
@@ -310,6 +312,7 @@ def describe(scene: Scene, config: Mapping[str, Any]) -> dict[str, str]:
         if role == "effector":
             actions = scene.effector.actions
             parts.append(f"moved by actions {_listed(actions)}" if actions else "no action moves it along one axis")
+            parts[-1] += f", which mix the env's {len(scene.mixing[0])}" if scene.mixing else ""
             if scene.effector.stride:
                 parts.append(f"{scene.effector.stride:g} a step, after a lag of {scene.effector.lag:g}")
         if role == "object" and scene.object.position is None:

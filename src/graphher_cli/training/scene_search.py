@@ -112,7 +112,9 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
             demos.source, env, trials.env.get_wrapper_attr("interface"), demos.clip_actions, demos.keys
         )
     try:
-        scene = (dataset and _demonstrated_scene(dataset, trials, reward)) or find_scene(trials, reward, _box(given))
+        scene = dataset and _demonstrated_scene(dataset, trials, reward)
+        # Demonstrations use every joint freely, so their actions cannot be narrowed to a few mixtures.
+        scene = scene or find_scene(trials, reward, _box(given), dataset is None and "mixing" not in given)
     except Exception as error:
         return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
     if layout is not None:
@@ -120,7 +122,7 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
         scene.way = scene.effector.stride = None  # One object's way says nothing of the task's time scale.
     if given:
         scene = _declared(completed_by(given, scene).as_config(), config, env)
-    return SceneSearch(scene, trials.n_steps, dataset=dataset, actions=[a for one in taken for _, a in one.played])
+    return SceneSearch(scene, trials.n_steps, dataset=dataset, actions=[actions for _, actions in trials.played])
 
 
 def _box(scene: Config) -> np.ndarray | None:
@@ -143,7 +145,10 @@ def _refusing_declaration() -> Iterator[None]:
 
 
 def _trials_of(scene: Scene, config: Config, env: gymnasium.Env) -> Trials:
-    return open_trials(config, env, scene.keys, object_layout(scene) if scene.objects else None)
+    trials = open_trials(config, env, scene.keys, object_layout(scene) if scene.objects else None)
+    if scene.mixing:
+        trials.mix(scene.mixing)
+    return trials
 
 
 def _declared(values: Config, config: Config, env: gymnasium.Env) -> Scene:
