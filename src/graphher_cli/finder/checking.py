@@ -9,27 +9,19 @@ from typing import Any
 import numpy as np
 
 from graphher_cli.errors import UsageError
-from graphher_cli.finder.describing import (
-    Findings,
-    axis_correlations,
-    described,
-    finger_actions,
-    goals_lie_apart,
-    lifting_action,
-    sparse_tolerance,
-)
+from graphher_cli.finder.describing import described, sparse_tolerance
 from graphher_cli.finder.effector import Candidate, weigh
 from graphher_cli.finder.finding import Search
-from graphher_cli.finder.fitting import correlation
-from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, SLIGHT, STARTS, TRIES
-from graphher_cli.finder.mirrors import mirror_fault, scene_mirror_fault
+from graphher_cli.finder.findings import Findings
+from graphher_cli.finder.fitting import axis_correlations
+from graphher_cli.finder.limits import CLEAR, FACTOR, SLIGHT, STARTS, TRIES
+from graphher_cli.finder.mirrors import lopsidedness, mirror_fault, scene_mirror_fault
 from graphher_cli.finder.steering import Box
 from graphher_cli.finder.steps import NoScene, Reward, Trials
 from graphher_cli.scenes.scene import PLANE_AXES, Scene, flat_keys, nested_keys
 from graphher_cli.spaces.keys import ACTION, GOAL_KEYS, OBSERVATION
 
 Arguments = Mapping[str, Any]
-Refutation = tuple[str, str]  # a key of the scene, and what the steps showed instead
 # One who names the effector has chosen these too, if only by leaving them out.
 CHOICES = {"mirrors", "anywhere", "hold", "object.reach", "vertical", "scale", "shift"}
 TOGETHER = [{"effector.actions", "effector.reversed_actions"}, {"object.rotation", "object.yaw", "object.tilt"}]
@@ -42,26 +34,17 @@ def checked_scene(scene: Scene, trials: Trials, reward: Reward | None, box: Box 
     """
     search = Search(trials, scene, box)
     declared = search.plain[0]
-    if (explained := search.response.explained[declared.columns]).min() < SLIGHT**2:
-        fault = f"column {declared.columns[explained.argmin()]} does not follow the actions"
-        _refuse("effector.position", fault)
-    findings = search.findings(declared) if scene.effector.stride else search.run()
-    if fault := effector_fault(declared, findings):
-        _refuse("effector.position", fault)
     findings = search.findings(declared)
-    for refutation in refutations(scene, findings, reward):
-        _refuse(*refutation)
+    if search.response.explained[declared.columns].min() > SLIGHT**2 and not scene.effector.stride:
+        findings = search.run()
+    for key, fault in refutations(scene, search.findings(declared), findings, reward):
+        fix = "Correct it, or see what graphher check finds with scene=auto."
+        raise UsageError(f"scene.{key} does not hold: {fault}. {fix}")
     if not complete:
         return scene
-    found = described(findings, reward, scene.keys)
+    found = described(search.findings(declared), reward, scene.keys)
     wanted = {"way"} if scene.effector.stride else flat_keys(found.as_config()).keys() - CHOICES
     return completed_by(scene.model_dump(exclude_unset=True), found, wanted)
-
-
-def _refuse(key: str, fault: str) -> None:
-    raise UsageError(
-        f"scene.{key} does not hold: {fault}. Correct it, or see what graphher check finds with scene=auto."
-    )
 
 
 def completed_by(given: dict[str, Any], found: Scene, wanted: set[str] | None = None) -> Scene:
@@ -90,8 +73,12 @@ def effector_fault(candidate: Candidate, findings: Findings) -> str | None:
     return None
 
 
-def refutations(scene: Scene, findings: Findings, reward: Reward | None) -> Iterator[Refutation]:
-    """The claims that the steps contradict, the most basic first."""
+def refutations(scene: Scene, findings: Findings, best: Findings, reward: Reward | None) -> Iterator[tuple[str, str]]:
+    """Each key that the steps contradict with what they show instead, the most basic first. `best` is the search's."""
+    if (explained := findings.effector.response.explained[scene.effector.position]).min() <= SLIGHT**2:
+        yield "effector.position", f"column {scene.effector.position[explained.argmin()]} does not follow the actions"
+    if why := effector_fault(findings.effector, best):
+        yield "effector.position", why
     steps, seen, effector, gripper = findings.steps, findings.effector.scene.effector, scene.effector, scene.gripper
     scale, shift = np.transpose([scene.units(column) for column in range(steps.after.columns.shape[1])])
     values, position, goal = steps.after.columns * scale + shift, steps.after.object, steps.starts.goal[0]
@@ -106,45 +93,30 @@ def refutations(scene: Scene, findings: Findings, reward: Reward | None) -> Iter
         if claimed := getattr(scene.object, kind):
             errors = np.abs(values[:, claimed] - truth).mean(0)
             if errors.max() > SLIGHT * findings.effector.stride:
-                yield (
-                    f"object.{kind}",
-                    f"column {claimed[errors.argmax()]} is {errors.max():.2g} away from the achieved goal{meaning}",
-                )
+                fault = f"is {errors.max():.2g} away from the achieved goal{meaning}"
+                yield f"object.{kind}", f"column {claimed[errors.argmax()]} {fault}"
     pushed = steps.change.object
     for role, motions in (("effector", [findings.motion]), ("object", [pushed, pushed - findings.motion])):
         alike = np.array([axis_correlations(motion, values) for motion in motions])
-        for axis in scene.plane if (vector := getattr(scene, role).velocity) else ():
-            if (c := vector[axis]) is not None and alike[:, axis, c].max() < SLIGHT < CLEAR < np.abs(
-                alike[..., c]
-            ).max():
-                yield f"{role}.velocity", f"column {c} does not rise and fall with its speed along axis {axis}"
-    with_places = np.abs(correlation(steps.change.columns, np.c_[findings.motion, pushed])).max(1)
-    for name, columns in scene.roles():
-        for column in columns if name in ("gripper.position", "object.yaw") and scene.dimensions == 3 else ():
-            if with_places[column] > 1 - EXACT:
-                yield name, f"column {column} moves with the effector or the object"
-    if gripper.action is not None:
-        lifts, worked = lifting_action(findings), {action for action, _, _ in finger_actions(findings)}
-        if lifts and "closes" in gripper.model_fields_set and lifts == (gripper.action, -gripper.closes):
-            yield "gripper.action", f"the object was lifted with action {lifts[0]} at {lifts[1]:+}"
-        elif gripper.position and not (lifts or gripper.action in worked):
-            yield "gripper.action", f"action {gripper.action} does not work the fingers"
+        for axis, column in enumerate(getattr(scene, role).velocity or ()):
+            own, other = alike[:, axis, column].max(), np.abs(alike[..., column]).max()
+            if column is not None and axis in scene.plane and own < SLIGHT and other > CLEAR:
+                yield f"{role}.velocity", f"column {column} does not rise and fall with its speed along axis {axis}"
+    if (lifter := findings.lifter) and lifter.action == gripper.action:
+        if "closes" in gripper.model_fields_set and lifter.closes != gripper.closes:
+            yield "gripper.closes", f"the object was lifted with action {lifter.action} at {lifter.closes:+}"
+    elif gripper.position and gripper.action not in [None, *(one.action for one in findings.fingers)]:
+        yield "gripper.action", f"action {gripper.action} does not work the fingers"
     if reward and scene.hold and (paid := reward(goal, goal)):
         yield "hold", f"staying at the goal pays {paid:g} a step, so it is not the same as ending there"
     measured = reward and sparse_tolerance(reward, goal, scene.plane[0], findings.effector.scene.way or 1)
     if measured and scene.tolerance and not 1 / FACTOR <= scene.tolerance / measured <= FACTOR:
         yield "tolerance", f"compute_reward changes at a distance of {measured:g}"
-    apart, lopsided = (
-        dict(zip(PLANE_AXES, goals_lie_apart(scene, steps), strict=True)),
-        "the goals lie to one side of where the object starts",
-    )
-    if scene.anywhere and any(apart.values()):
-        yield "anywhere", lopsided
-    for name in (name for name, centre in scene.mirrors.items() if centre is not None):
-        if effector.actions is None:
-            yield f"mirrors.{name}", "a mirror needs effector.actions, to mirror the action as well"
-        elif fault := lopsided if apart[name] else scene_mirror_fault(scene, name, steps):
-            yield f"mirrors.{name}", fault
+    for name in PLANE_AXES:
+        if scene.anywhere and (why := lopsidedness(scene, name, steps)):
+            yield "anywhere", why
+        if scene.mirrors.get(name) is not None and (why := scene_mirror_fault(scene, name, steps)):
+            yield f"mirrors.{name}", why
 
 
 def hand_written_faults(
@@ -166,21 +138,16 @@ def hand_written_faults(
     trials.run_at_random(TRIES * STARTS * bool(mirrors), TRIES, repeat=2)
     starts = dict(zip(widths, np.cumsum([0, *widths.values()]).tolist(), strict=False))
     if findings and relay and (key := relay.get("key", OBSERVATION)) in starts:
-        found = findings.effector
-        candidate = Candidate(
-            [(starts[key] + index, 1, 0) for index in relay["effector"]], found.response, found.starts
-        )
-        if effector_fault(candidate, findings):
+        found, axes = findings.effector, [(starts[key] + index, 1.0, 0.0) for index in relay["effector"]]
+        if effector_fault(Candidate(axes, found.response, found.starts), findings):
             yield f"buffer.relay.effector is not the effector's position: {found.columns} is."
     for name, mirror in mirrors.items():
         keys = {key for part in ("negate", "positions", "swap") for key in mirror.get(part) or ()}
         if keys <= {*widths, *GOAL_KEYS, ACTION} and (fault := mirror_fault(mirror, trials.steps(), widths)):
             yield f"{name} is no symmetry of this env: {fault}."
-    if findings and frames:
-        scene = described(findings, None, trials.keys)
-        yield from (
-            f"{name} {fault}." for name, frame in frames.items() for fault in _frame_faults(frame, scene, starts)
-        )
+    for name, frame in frames.items() if findings else ():
+        assert findings is not None
+        yield from (f"{name} {why}." for why in _frame_faults(frame, described(findings, None, trials.keys), starts))
 
 
 def _frame_faults(frame: Arguments, scene: Scene, starts: Mapping[str, int]) -> Iterator[str]:

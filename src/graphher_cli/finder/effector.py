@@ -6,27 +6,15 @@ Many columns follow the actions. The effector is the one that is near the object
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, permutations, product
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
 
 from graphher_cli.finder.fitting import Response, is_copy, least_squares, norm, previous_frame, unit
-from graphher_cli.finder.limits import (
-    CLEAR,
-    ENOUGH_TOUCHES,
-    EXACT,
-    FACTOR,
-    FAR,
-    FEWEST_TOUCHES,
-    MAX_CANDIDATES,
-    MAX_MOVABLE,
-    NEAR,
-    SLIGHT,
-    TINY,
-)
+from graphher_cli.finder.limits import CLEAR, ENOUGH_TOUCHES, EXACT, FACTOR, FAR, FEWEST_TOUCHES, MOST, NEAR, SLIGHT
 from graphher_cli.finder.steps import State, Steps
-from graphher_cli.scenes.scene import Effector, Scene, plane_axes, rounded
+from graphher_cli.scenes.scene import Effector, Scene, rounded
 
 Axis = tuple[int, float, float]  # Along one of the goal's axes, the effector is at column × scale + shift.
 
@@ -74,7 +62,7 @@ class Candidate:
     @property
     def stride(self) -> float:
         """How far it moves in a decision."""
-        return self.scene.decision_stride or TINY
+        return self.scene.decision_stride or np.inf
 
     @property
     def is_clear(self) -> bool:
@@ -111,7 +99,7 @@ def movable_columns(steps: Steps, response: Response) -> list[int]:
     """The columns that move for as long as an action is held, the most faithful first."""
     copies = {*previous_frame(steps), *np.flatnonzero(is_copy(steps.after.columns, steps.after.object).any(1))}
     ranked = np.argsort(-response.explained, kind="stable").tolist()
-    return [column for column in ranked if response.explained[column] > CLEAR and column not in copies][:MAX_MOVABLE]
+    return [column for column in ranked if response.explained[column] > CLEAR and column not in copies][:MOST]
 
 
 def candidates(steps: Steps, response: Response, starts: State) -> list[Candidate]:
@@ -128,7 +116,7 @@ def candidates(steps: Steps, response: Response, starts: State) -> list[Candidat
             ]
     choices = dict.fromkeys(axes for option in options for axes in product(*option))
     found = (Candidate(axes, response, starts) for axes in choices if len({axis[0] for axis in axes}) == len(axes))
-    return sorted((one for one in found if one.doubt < np.inf), key=lambda one: one.doubt)[:MAX_CANDIDATES]
+    return sorted((one for one in found if one.doubt < np.inf), key=lambda one: one.doubt)[:MOST]
 
 
 def tidy(scale: float, shift: float, values: np.ndarray) -> tuple[float, float]:
@@ -176,47 +164,6 @@ def weigh(candidate: Candidate, moves: Steps) -> Evidence:
         np.bincount(moves.trial, (distances < 1) * values)[moves.trial[first]]
         for values in ((moves.change.object * heading).sum(1), norm(moves.change.object))
     )
-    return Evidence(gaps[first], along / (moved + TINY) - distances[first].clip(max=1) ** 2, candidate.doubt < 1)
-
-
-def calibrated(columns: list[int], down: np.ndarray, moves: Steps, like: Candidate) -> Iterator[Candidate]:
-    """For each order and sense of the plane's `columns`, the candidate whose units fit where the object was pushed.
-
-    `like` is the effector in env steps. The action `down` lowers its remaining column, if it has three.
-    """
-    up, speeds = vertical_axis(like.starts), norm(like.response.gain) * like.scene.action_repeat
-    pushes = moves[(moves.age > 0) & (moves.age <= FACTOR * like.scene.action_repeat)]  # The two move together by then.
-    plane = plane_axes(len(like.columns), up)
-    place, heading = pushes.after.object[:, plane], unit(pushes.change.object)[:, plane]
-    for order, senses in product(permutations(columns), product((1, -1), repeat=2)):
-        if len(set(pushes.trial)) < 2:
-            return
-        # At first, both axes are taken to have one stride, and the effector to be about that far behind.
-        strides = pushes.after.columns[:, order] * senses / speeds[list(order)]
-        ahead = strides + heading - (strides + heading).mean(0)
-        stride = (ahead * place).sum() / ((ahead**2).sum() + TINY)
-        axes = []
-        for axis, column in enumerate(order) if stride > 0 else ():
-            # Only a push along an axis puts the effector at a known place on it. Ridge keeps to the first guess.
-            design = np.column_stack(
-                [strides[:, axis] - strides[:, axis].mean(), heading[:, axis], np.ones(len(place))]
-            )
-            target, trust = place[:, axis] / stride - strides[:, axis] - heading[:, axis], heading[:, axis] ** 2 + EXACT
-            weights = trust
-            for _ in range(3):  # The wrist pushes too at times, and objects fly ahead.
-                fit = np.linalg.solve(
-                    design.T * weights @ design + np.diag([CLEAR, SLIGHT, 0]), design.T * weights @ target
-                )
-                weights = trust / (1 + ((target - design @ fit) / SLIGHT) ** 2)
-            scale = stride * (1 + fit[0]) * senses[axis] / speeds[column]
-            axes.append((column, scale, stride * (fit[2] - fit[0] * strides[:, axis].mean())))
-        for column in set(like.columns) - set(columns) if axes else ():
-            heights = pushes.after.object[:, up]
-            scale = -np.sign(like.response.gain[column] @ down) * stride / speeds[column]
-            # Its speed gives the unit only roughly, and an object that was lifted gives it well.
-            aloft = moves[moves.after.object[:, up] - np.median(heights) > CLEAR * stride].change
-            ratios = aloft.object[:, up] / (scale * aloft.columns[:, column] + TINY)
-            scale *= np.median(ratios[(ratios > 1 / FACTOR) & (ratios < FACTOR)].tolist() or 1)
-            axes.insert(up, (column, scale, np.median(heights - scale * pushes.after.columns[:, column])))
-        if axes:
-            yield Candidate(axes, like.response, like.starts, fitted=True)
+    return Evidence(
+        gaps[first], along / np.where(moved, moved, 1) - distances[first].clip(max=1) ** 2, candidate.doubt < 1
+    )

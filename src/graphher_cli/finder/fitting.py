@@ -37,6 +37,12 @@ def least_squares(inputs: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, n
     return (weights.T / sizes).T, target - design / sizes @ weights
 
 
+def axis_correlations(motion: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Each column's correlation with (steps, axes) `motion` along each axis, the other axes' effects taken out."""
+    rests = (least_squares(np.delete(motion, a, 1), np.c_[values, along])[1] for a, along in enumerate(motion.T))
+    return np.array([correlation(rest[:, :-1], rest[:, -1]) for rest in rests])
+
+
 class Response(NamedTuple):
     """A linear model of some values: each is `gain` @ the action, smoothed over `lag` steps."""
 

@@ -4,7 +4,7 @@
 MAX_STEPS = 1500  # of all trials together
 ENOUGH_STEPS = 900  # After these, a candidate that convinces is taken.
 MAX_COLUMNS = 256  # A longer vector is a picture or a scan, and is left as it is.
-MAX_CANDIDATES = MAX_MOVABLE = MAX_OBJECTS = 16
+MAX_OBJECTS = MOST = 16  # The second limits the columns that an effector is chosen from, and the candidates.
 STARTS = 8  # episodes that are only begun, since a few starts would show relations by chance
 DEMONSTRATIONS = 40  # The first ones are studied.
 
@@ -21,6 +21,7 @@ SLIGHT = 0.3  # a distance, or a share, that hardly matters
 # Counts of trials that moved the object, and of tries that may show nothing
 FEWEST_TOUCHES, ENOUGH_TOUCHES, TOUCHES_TO_CALIBRATE = 3, 10, 30
 TRIES = 3
+HOPELESS = 4.0  # A candidate is given up once its doubt and its misses outweigh this many clean touches.
 
 # Statistics
 EXACT = 0.01  # An identity leaves less than this share of a column's spread.

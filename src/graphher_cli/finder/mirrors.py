@@ -8,18 +8,27 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from graphher_cli.finder.limits import SIGMAS, TINY
+from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, FAR, SIGMAS, SLIGHT, TINY
 from graphher_cli.finder.steps import State, Steps
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.learner import Mirror
 from graphher_cli.pipelines.scene_columns import SceneColumns
 from graphher_cli.scenes.derived import column_arguments, completed, mirror_arguments
-from graphher_cli.scenes.scene import PlaneAxis, Scene
+from graphher_cli.scenes.scene import PLANE_AXES, PlaneAxis, Scene
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, ACTION, DESIRED_GOAL, OBSERVATION
+
+
+def lopsidedness(scene: Scene, axis: PlaneAxis, steps: Steps) -> str | None:
+    """Says so if, along one axis of the plane, the goals clearly lie to one side of where the object starts."""
+    gaps = (steps.starts.goal - steps.starts.object)[:, scene.plane[PLANE_AXES.index(axis)]]
+    is_clear = abs(gaps.mean()) > max(SIGMAS * gaps.std() / np.sqrt(len(gaps)), FACTOR * scene.precision)
+    return "the goals lie to one side of where the object starts" if is_clear else None
 
 
 def scene_mirror_fault(scene: Scene, axis: PlaneAxis, steps: Steps) -> str | None:
     """What is wrong with one of a scene's mirrors, or None. Only the columns that the networks get are tested."""
+    if scene.effector.actions is None:
+        return "a mirror needs effector.actions, to mirror the action as well"
     piece, whole = SceneColumns(**column_arguments(scene) | {"keys": [OBSERVATION]}), completed(scene)
     piece.output_space(_vectors({OBSERVATION: steps.after.columns.shape[1], ACHIEVED_GOAL: scene.dimensions}))
     hidden = [*whole.ignore, *scene.joints.position, *scene.joints.velocity]
@@ -32,7 +41,8 @@ def scene_mirror_fault(scene: Scene, axis: PlaneAxis, steps: Steps) -> str | Non
         return state._replace(columns=columns)
 
     steps = replace(steps, before=seen(steps.before), after=seen(steps.after))
-    return mirror_fault(mirror_arguments(whole, axis), steps, {OBSERVATION: steps.after.columns.shape[1]})
+    widths = {OBSERVATION: steps.after.columns.shape[1]}
+    return lopsidedness(scene, axis, steps) or mirror_fault(mirror_arguments(whole, axis), steps, widths)
 
 
 def mirror_fault(mirror: Mapping[str, Any], steps: Steps, widths: Mapping[str, int]) -> str | None:
@@ -48,7 +58,7 @@ def mirror_fault(mirror: Mapping[str, Any], steps: Steps, widths: Mapping[str, i
 
     achieved, desired = slice(count - 2 * size, count - size), slice(count - size, count)
     gap, image_gap = (np.linalg.norm(values[:, achieved] - values[:, desired], axis=1) for values in (real, image))
-    if np.abs(gap - image_gap).max() > 0.01 * gap.max():
+    if np.abs(gap - image_gap).max() > EXACT * gap.max():
         return "it changes the distance between the two goals, so it must treat them alike"
 
     reflected = np.flatnonzero(_affine_map({**mirror, "centre": 1}, widths)[1])
@@ -59,21 +69,21 @@ def mirror_fault(mirror: Mapping[str, Any], steps: Steps, widths: Mapping[str, i
     # Columns that always agree, such as the object's position and the achieved goal, must agree in the image too.
     # Fingers that are held shut only jitter, and their jitter need not be symmetric.
     swapped = np.diag(matrix) == 0
-    varies = spread > swapped * 0.03 * steps.before.object.std(0).max(initial=0) + TINY
+    varies = spread > swapped * steps.before.object.std(0).max(initial=0) / FAR + TINY
     scale = np.where(varies, spread, np.inf)
     inputs, image_inputs = (real - mean) / scale, (image - mean) / scale
     variances, directions = np.linalg.eigh(inputs.T @ inputs / len(inputs))
-    identities = directions[:, variances < 1e-6]
+    identities = directions[:, variances < EXACT**3]
     broken = np.abs(image_inputs @ identities @ identities.T).mean(0)
-    if broken.max() > 0.15:
+    if broken.max() > SLIGHT * CLEAR:
         return f"it breaks the relation between {' and '.join(names[c] for c in sorted(np.argsort(-broken)[:2]))}"
 
     # Where a linear model predicts the real changes, one model must predict real and mirrored changes nearly as well.
     change, image_change = (real_next - real)[:, :count], (image_next - image)[:, :count]
     error = _unpredicted(inputs, change)
     joint_error = _unpredicted(np.vstack([inputs, image_inputs]), np.vstack([change, image_change]))
-    lost = np.where((error < 0.5) & varies[:count], (joint_error - error) / (1 - error.clip(max=0.5)), 0)
-    if lost.max() > 0.7:
+    lost = np.where((error < CLEAR) & varies[:count], (joint_error - error) / (1 - error.clip(max=CLEAR)), 0)
+    if lost.max() > 1 - SLIGHT:
         return f"in mirrored steps, {names[int(lost.argmax())]} does not change as it does in real ones"
     return None
 
@@ -81,7 +91,7 @@ def mirror_fault(mirror: Mapping[str, Any], steps: Steps, widths: Mapping[str, i
 def _unpredicted(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The share of each target's variance that a ridge regression on standardised inputs leaves."""
     inputs, targets = inputs - inputs.mean(0), targets - targets.mean(0)
-    weights = np.linalg.solve(inputs.T @ inputs + 0.01 * len(inputs) * np.eye(inputs.shape[1]), inputs.T @ targets)
+    weights = np.linalg.solve(inputs.T @ inputs + EXACT * len(inputs) * np.eye(inputs.shape[1]), inputs.T @ targets)
     return (targets - inputs @ weights).var(0) / (targets.var(0) + TINY**2)
 
 

@@ -1,15 +1,14 @@
-"""The trials' motions: probes of each action, and ways to make a candidate meet the object."""
+"""The trials' motions: fixed plans, and the guided controller, which makes a candidate meet the object."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from graphher_cli.finder.effector import Candidate
 from graphher_cli.finder.fitting import norm
-from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, FAR, NEAR, PULSE, SHIFT, SLIGHT, TRIES
-from graphher_cli.finder.steps import State, Steps, Trials
+from graphher_cli.finder.limits import CLEAR, NEAR, SHIFT, TRIES
+from graphher_cli.finder.steps import State, Trials
 from graphher_cli.scenes.controller import Controller, Parameters
 
 Box = np.ndarray  # (2, axes): the lowest and the highest position that the effector may take
@@ -37,9 +36,8 @@ class Steering:
         now, last = (self.candidate.position(state.columns) for state in (states[-1], states[-2:][0]))
         here = now + self.scene.effector.lag * (now - last)
         there = here + self._gain @ action
-        return action + self._inverse @ (
-            there.clip(np.minimum(self.box[0], here), np.maximum(self.box[1], here)) - there
-        )
+        allowed = there.clip(np.minimum(self.box[0], here), np.maximum(self.box[1], here))
+        return action + self._inverse @ (allowed - there)
 
     def touch(self, parameters: Parameters, shut: np.ndarray, turn: float | None = None, snap: bool = False) -> None:
         """Plays a trial of the guided controller, until it has moved the object a little. `shut` closes the fingers.
@@ -66,49 +64,11 @@ class Steering:
 
         self.trials.run(actions, scene.action_repeat)
 
-    def sweep(self, down: np.ndarray) -> None:
-        """Plays a trial that presses the action `down` and wanders about its start, until the object has moved."""
 
-        def actions(states: list[State]) -> Iterator[np.ndarray]:
-            travelled, sideways = np.zeros(len(down)), ~self.candidate.idle * (down == 0)
-            while len(states) < FACTOR * FAR * self.scene.action_repeat:
-                way = self.trials.rng.uniform(-NEAR, NEAR, len(down)) * sideways - travelled
-                travelled, count = travelled + way, int(np.abs(way).max()) + 1
-                for _ in range(count):
-                    yield down + way / count
-                    if FAR * norm(states[-1].object - states[1].object) > SLIGHT * norm(
-                        states[1].goal - states[1].object
-                    ):
-                        yield from [down + CLEAR * way / count] * 2
-                        return
-
-        self.trials.run(actions, self.scene.action_repeat)
-
-    def ways_down(self) -> list[np.ndarray]:
-        """Holds each action both ways. Those that come to a stop, unlike their opposites, may press on the table."""
-        ways = np.eye(self.trials.n_actions)[self.candidate.actions]
-        ways, speeds = np.vstack([ways, -ways]), []
-        for way in ways:
-            states = _follow(self.trials, [way] * 2 * PULSE, self.scene.action_repeat)
-            speeds.append(norm(np.subtract(*(self.candidate.position(state.columns) for state in states[-2:]))))
-        return list(ways[np.argsort(np.add(speeds, EXACT) / (np.roll(speeds, len(ways) // 2) + EXACT))])
-
-
-def _follow(trials: Trials, plan: Sequence[np.ndarray], repeat: int, steering: Steering | None = None) -> list[State]:
+def follow(trials: Trials, plan: Sequence[np.ndarray], steering: Steering | None = None) -> list[State]:
     """Plays a fixed plan. An episode that starts at its goal may end at once, and is then played again."""
-
-    def actions(states: list[State], plan: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
-        return (steering.bounded(action, states) if steering else action for action in plan)
-
     for _ in range(TRIES):
-        if len(states := trials.run(partial(actions, plan=plan), repeat)) > len(plan) * repeat * CLEAR or trials.spent:
+        states = trials.run(lambda seen: (steering.bounded(action, seen) if steering else action for action in plan))
+        if len(states) > len(plan) * CLEAR or trials.spent:
             break
     return states
-
-
-def probe(trials: Trials, amplitudes: np.ndarray, signs: Sequence[int], steering: Steering | None = None) -> Steps:
-    """Plays a trial for each action, which waits and then holds it at its amplitude with each of `signs`."""
-    first = len(trials.played)
-    for action in np.diag(amplitudes):
-        _follow(trials, [sign * action for sign in (0, *signs) for _ in range(PULSE)], 1, steering)
-    return trials.steps(first)

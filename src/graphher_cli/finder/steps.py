@@ -111,7 +111,9 @@ class Trials:
     def mix(self, mixing: list[list[float]]) -> None:
         """Starts afresh with other actions, each of which stands for a row of the env's."""
         if {len(row) for row in mixing} != {self._box.low.size}:
-            raise NoScene(f"each row of scene.mixing needs {self._box.low.size} values, one for each of the env's actions")
+            raise NoScene(
+                f"each row of scene.mixing needs {self._box.low.size} values, one for each of the env's actions"
+            )
         self.n_actions, self._mixing, self.played = len(mixing), np.array(mixing), []
 
     def run(self, motion: Motion, repeat: int = 1) -> list[State]:
