@@ -30,12 +30,12 @@ class Calibration:
     def _ways_down(self) -> Iterator[np.ndarray]:
         """Holds each action both ways. One that comes to a stop, unlike its opposite, may press on the table."""
         ways, speeds = np.eye(self.trials.n_actions)[self.actions], []
-        for way in (ways := np.vstack([ways, -ways])):
+        for way, column in zip(ways := np.vstack([ways, -ways]), self.columns * 2, strict=True):
             *_, before, after = follow(self.trials, [way] * 2 * PULSE * self.repeat)
-            speeds.append(norm(((after.columns - before.columns) / self.speeds)[self.columns]) + EXACT)
+            speeds.append(abs(after.columns[column] - before.columns[column]) / self.speeds[column] + EXACT)
         ways = ways[np.argsort(np.divide(speeds, np.roll(speeds, 3)))]
         # Even the right way misses in most sweeps, so the likeliest gets every other turn, and the first two.
-        yield from cycle([turn for way in ways for turn in (ways[0], way)])
+        yield from cycle([turn for way in ways for turn in (way, ways[0])])
 
     def sweep(self) -> None:
         """Plays a trial that presses down and wanders about its start, until the object has moved."""
@@ -90,7 +90,8 @@ def _fit_axis(hand: np.ndarray, heading: np.ndarray, place: np.ndarray) -> tuple
     """The scale and shift of `hand` for which it is a fixed way behind `place`. A ridge keeps the scale near 1."""
     design, target = np.c_[hand - hand.mean(), heading, np.ones(len(hand))], place - hand - heading
     weights = trust = heading**2 + EXACT  # Only a push along an axis puts the effector at a known place on it.
+    ridge = np.diag([CLEAR, SLIGHT**2, 0])
     for _ in range(TRIES):  # The wrist pushes too at times, and objects fly ahead, so those pushes lose weight.
-        fit = np.linalg.solve(design.T * weights @ design + np.diag([CLEAR, SLIGHT, 0]), design.T * weights @ target)
+        fit = np.linalg.solve(design.T * weights @ design + ridge, design.T * weights @ target)
         weights = trust / (1 + ((target - design @ fit) / SLIGHT) ** 2)
     return 1 + fit[0], fit[2] - fit[0] * hand.mean()

@@ -71,8 +71,9 @@ class Search:
             count, fitted = len(set(moves.trial)), calibration.candidates(moves, vertical_axis(calibration.starts))
             best = max([*self.plain, *fitted], key=partial(self._merit, moves), default=None)
             convinces = best is not None and (evidence := weigh(best, moves)).convinces
-            wanted = limits.TOUCHES_TO_CALIBRATE if best and best.fitted else ENOUGH_TOUCHES
-            if trials.spent or (convinces and (evidence.touches >= wanted or trials.n_steps >= limits.ENOUGH_STEPS)):
+            wanted = ENOUGH_TOUCHES * (trials.n_steps < limits.ENOUGH_STEPS)
+            wanted = limits.TOUCHES_TO_CALIBRATE if best and best.fitted else wanted
+            if trials.spent or (convinces and evidence.touches >= wanted):
                 break
             if best and self._merit(moves, best) > -limits.HOPELESS:
                 self._aim(self.findings(best))

@@ -63,14 +63,15 @@ def fit_response(steps: Steps, values: np.ndarray) -> Response:
     drifts, values = steps.trial[rows, None] == np.unique(steps.trial[rows]), values[rows]
     designs = [np.hstack([one, drifts]) for one in smoothed[rows].reshape(len(rows), -1, count).swapaxes(0, 1)]
     errors = np.array([least_squares(design, values)[1].var(0) for design in designs])
-    gains = []
-    for column, best in zip(values.T, errors.argmin(0), strict=True):
+    # A long lag puts the full speed far beyond what short pulses have shown, so it must fit clearly better.
+    lags, gains = np.outer([1, 2], LAGS).ravel(), []
+    for column, best in zip(values.T, chosen := (errors.T * (1 + lags / (2 * PULSE))).argmin(1), strict=True):
         left = least_squares(designs[best], column)[1]
         free = np.abs(left) <= FACTOR * np.sqrt(np.mean(left**2))  # A table blocks some steps.
         gains.append(least_squares(designs[best][free], column[free])[0][:count])
     total = least_squares(drifts, values)[1].var(0)
     explained = np.where(total > TINY**2, 1 - errors.min(0) / (total + TINY**2), 0)
-    return Response(np.reshape(gains, (-1, count)), np.outer([1, 2], LAGS).ravel()[errors.argmin(0)], explained)
+    return Response(np.reshape(gains, (-1, count)), lags[chosen], explained)
 
 
 def previous_frame(steps: Steps) -> dict[int, int]:

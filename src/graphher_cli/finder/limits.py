@@ -2,7 +2,7 @@
 
 # Budgets
 MAX_STEPS = 1500  # of all trials together
-ENOUGH_STEPS = 900  # After these, a candidate that convinces is taken.
+ENOUGH_STEPS = 900  # After these, a candidate in known units is taken as soon as it convinces.
 MAX_COLUMNS = 256  # A longer vector is a picture or a scan, and is left as it is.
 MAX_OBJECTS = MOST = 16  # The second limits the columns that an effector is chosen from, and the candidates.
 STARTS = 8  # episodes that are only begun, since a few starts would show relations by chance
@@ -19,7 +19,7 @@ SHIFT = 2.0  # A trial ends once it has moved the object this far.
 SLIGHT = 0.3  # a distance, or a share, that hardly matters
 
 # Counts of trials that moved the object, and of tries that may show nothing
-FEWEST_TOUCHES, ENOUGH_TOUCHES, TOUCHES_TO_CALIBRATE = 3, 10, 30
+FEWEST_TOUCHES, ENOUGH_TOUCHES, TOUCHES_TO_CALIBRATE = 3, 10, 40
 TRIES = 3
 HOPELESS = 4.0  # A candidate is given up once its doubt and its misses outweigh this many clean touches.
 
