@@ -76,6 +76,19 @@ class Servo(Pusher):
         return super()._observation() | {"observation": np.r_[self.finger, self.landmark, self.last]}
 
 
+class Jointed(Pusher):
+    """A pusher with three actions, none of which moves it along an axis."""
+
+    MOVES = np.array([[0.5, 0.5], [0.5, -0.4], [-0.3, 0.4]])
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.Box(0, 4, (3,))
+
+    def step(self, action):
+        return super().step((action / 2 - 1) @ self.MOVES)
+
+
 class Flawed(Pusher):
     """A pusher whose symmetry has one `flaw`. The first three lie to the right of the start, evenly about its y."""
 
@@ -142,6 +155,7 @@ def inspected(*overrides):
 
 gym.register("Pusher-v0", Pusher, max_episode_steps=50)
 gym.register("Servo-v0", Servo, max_episode_steps=200)
+gym.register("Jointed-v0", Jointed, max_episode_steps=50)
 gym.register("Flawed-v0", Flawed, max_episode_steps=50)
 gym.register("Disguised-v0", disguised, max_episode_steps=50)
 gym.register("Bulldozer-v0", Bulldozer, max_episode_steps=50)

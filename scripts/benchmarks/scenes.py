@@ -1,19 +1,30 @@
-"""Scenes: steps to 90% on robots that are given by their id alone, also in disguise, and on the two Slide tasks."""
+"""Scenes: the search alone, steps to 90% on robots that are given by their id alone, and the two Slide tasks."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from harness import ROOT, Ours, median, percentages, preset_steps, run_parts, save_curves, settings_of, steps_of, table
 
 import graphher_cli
+from graphher_cli.config.environment import build_env
+from graphher_cli.config.request import Request
+from graphher_cli.envs.adapter import AdaptedEnv
 from graphher_cli.envs.factory import make_env
+from graphher_cli.finder.finding import find_scene
+from graphher_cli.finder.steps import NoScene, Trials, vector_keys
+from graphher_cli.scenes.scene import Scene
 
 sys.path.append(str(ROOT / "tests"))  # for scene_envs
+from scene_envs import Disguised
 
 SEEDS = range(5)
 PICK_SEEDS = range(5, 10)  # Lower ones helped to choose how the fingers explore.
+SEARCH_SEEDS = range(200, 205)
 PANDA = "panda_gym:Panda{}-v3".format
 
 
@@ -59,17 +70,80 @@ def disguised() -> None:
     to_ninety("disguised_fetch_push", "FetchPush-v4", range(2500, 15_000, 1000), range(3))
 
 
-def over_time(name: str, env_id: str, arms: dict[str, list[str]], checks: Sequence[int], seeds: range) -> None:
-    runs = {arm: [Ours(f"scene_{name}_{arm}", seed, make_env(env_id), arms[arm]) for seed in seeds] for arm in arms}
-    rows = [[arm, *(percentages(run.at(steps) for run in runs[arm]) for steps in checks)] for arm in arms]
-    table([name, *(f"{steps:,}" for steps in checks)], rows)
-    save_curves(f"scene_{name}", [run for arm in runs.values() for run in arm])
+class Truth(NamedTuple):
+    """What an env's source says of its columns and actions."""
+
+    effector: list[int]
+    gripper: tuple[list[int], int, int] | None  # the fingers' columns, their action, and its value that closes them
+    stride: float
+    previous: range = range(0)
 
 
-def joints() -> None:
-    found = [f"env.id={PANDA('PushJoints')}", "buffer=her"]
-    arms = {"found": found, "null": [*found, "scene=null"]}
-    over_time("joints", PANDA("PushJoints"), arms, range(10_000, 50_000, 13_000), range(1))
+META_WORLD = ("push", "pick-place", "door-open", "drawer-open", "window-open")
+BY_ID = [
+    "env.id=metaworld:Meta-World/MT1",
+    "env.max_episode_steps=200",
+    "env.goal={achieved:[4,5,6],desired:[36,37,38]}",
+]
+HIL = ["env.id=gym_hil:gym_hil/PandaPickCube-v0", "+env.kwargs.random_block_position=true"]
+HIL += ["env.goal={achieved:{key:environment_state},desired:{offset:[0,0,0.12]}}"]
+SAWYER = Truth([0, 1, 2], ([3], 3, 1), 0.01, range(18, 36))
+ARMS = {f"Meta-World {task}": ([*BY_ID, f"+env.kwargs.env_name={task}-v3"], SAWYER) for task in META_WORLD} | {
+    "OGBench cube-single": (["env=ogbench_cube"], Truth([12, 13, 14], ([17], 4, 1), 0.2)),
+    "gym-hil PandaPickCube": (HIL, Truth([15, 16, 17], ([14], 3, 1), 0.025)),
+    "SO-101 PickPlace": (["env=so101_pick_and_place"], Truth([11, 12, 13], ([10], 3, -1), 0.75)),
+    "FetchPush": (["env.id=FetchPush-v4"], Truth([0, 1, 2], None, 0.032)),
+    "FetchPickAndPlace": (["env.id=FetchPickAndPlace-v4"], Truth([0, 1, 2], ([9, 10], 3, -1), 0.032)),
+    "PandaPush": ([f"env.id={PANDA('Push')}"], Truth([0, 1, 2], None, 0.04)),
+    "PandaPickAndPlace": ([f"env.id={PANDA('PickAndPlace')}"], Truth([0, 1, 2], ([6], 3, -1), 0.04)),
+}
+
+
+def is_right(scene: Scene, truth: Truth, disguise: Disguised | None) -> bool:
+    """Whether the effector, the fingers, their actions and a previous frame are right, and the stride nearly so."""
+    source = disguise.source if disguise else np.arange(scene.columns)
+    order, signs = (disguise.action_source, disguise.signs) if disguise else (np.arange(5), np.ones(5))
+    effector, gripper = scene.effector, scene.gripper
+    fingers = gripper.action is not None and (
+        sorted(source[gripper.position]), list(order).index(gripper.action), gripper.closes * signs[gripper.action]
+    )  # fmt: skip
+    return (
+        source[effector.position].tolist() == truth.effector
+        and effector.actions == order[:3].tolist()
+        and sorted(effector.reversed_actions) == sorted(action for action in order[:3] if signs[action] < 0)
+        and (fingers or None) == truth.gripper
+        and list(scene.previous) == list(truth.previous)
+        and 2 / 3 < effector.stride / truth.stride < 3 / 2
+    )
+
+
+def finding() -> None:
+    """The search alone, with other seeds than the fixed one of a run. Each seed has a disguise of its own."""
+    rows = []
+    for name, (overrides, truth) in ARMS.items():
+        env = build_env(Request.parse(overrides).draft().env, 0)
+        for disguised in (False, True)[: 1 + name.startswith(("Fetch", "Panda"))]:
+            right, steps, repeats, start = 0, [], set(), time.process_time()
+            for seed in SEARCH_SEEDS:
+                disguise = Disguised(env, seed) if disguised else None
+                adapted = AdaptedEnv(disguise or env)
+                trials = Trials(adapted, vector_keys(adapted.observation_space), seed)
+                with contextlib.suppress(NoScene):
+                    right += is_right(scene := find_scene(trials, None), truth, disguise)
+                    repeats.add(scene.action_repeat)
+                steps.append(trials.n_steps)
+            seconds = (time.process_time() - start) / len(SEARCH_SEEDS)
+            counts = f"{right} of {len(SEARCH_SEEDS)}", f"{min(steps):,}–{max(steps):,}", ", ".join(map(str, repeats))
+            rows.append([name + " in disguise" * disguised, *counts, f"{seconds:.1f} s"])
+    table(["The search", "Right", "Steps", "Action repeat", "Mean CPU time"], rows)
+
+
+def joints_push() -> None:
+    to_ninety("joints_push", PANDA("PushJoints"), range(5000, 15_000, 1500), range(1, 4))
+
+
+def joints_pick() -> None:
+    to_ninety("joints_pick", PANDA("PickAndPlaceJoints"), range(9000, 40_000, 5000), range(1, 4))
 
 
 def slide(task: str, env_id: str) -> None:
@@ -107,6 +181,6 @@ def nothing_to_push() -> None:
 
 if __name__ == "__main__":
     run_parts(
-        __doc__, panda_push, panda_pick, fetch_push, fetch_pick, pusher, disguised, joints, panda_slide, fetch_slide,
-        nothing_to_push,
+        __doc__, finding, panda_push, panda_pick, fetch_push, fetch_pick, pusher, disguised, joints_push, joints_pick,
+        panda_slide, fetch_slide, nothing_to_push,
     )  # fmt: skip

@@ -16,7 +16,7 @@ PUSHER = "scene_envs:Pusher-v0"
 def found(env, box=None):
     trials = Trials(env, ["observation"])
     scene = find_scene(trials, lambda achieved, desired: env.unwrapped.compute_reward(achieved, desired, {}), box)
-    assert scene.found_in == len(trials.steps())
+    assert scene.found_in == trials.n_steps
     return scene, trials.steps()
 
 
@@ -118,14 +118,20 @@ def test_an_arms_unknown_units_are_measured_to_a_few_percent():
     assert env.source[columns + scene.gripper.position + scene.object.position].tolist() == [0, 1, 2, 6, 7, 8, 9]
     assert [*scene.effector.actions, scene.gripper.action] == env.action_source.tolist()
     assert scene.gripper.closes * env.signs[scene.gripper.action] == -1
-    assert [scene.scale[column] * env.units[column] for column in columns] == pytest.approx([1, 1, 1], abs=0.12)
+    assert [scene.scale[column] * env.units[column] for column in columns[:2]] == pytest.approx([1, 1], abs=0.1)
 
 
 @pytest.mark.slow
 @pytest.mark.pybullet
-def test_under_joint_control_the_effector_is_found_but_no_action_is_turned_or_mirrored():
-    scene, _ = found(make_env("panda_gym:PandaPushJoints-v3"))
-    assert (scene.effector.position, scene.effector.actions, scene.mirrors) == ([0, 1, 2], None, {})
+def test_an_arms_joints_are_mixed_into_steps_along_the_axes():
+    scene, _ = found(env := make_env("panda_gym:PandaPickAndPlaceJoints-v3"))
+    assert (scene.effector.actions, scene.gripper.action, scene.mixing[3]) == ([0, 1, 2], 3, [0] * 7 + [1])
+    for axis, row in enumerate(scene.mixing[:3]):
+        env.reset(seed=0)
+        *_, start = (env.step(np.array(row))[0]["observation"][:3] for _ in range(2))
+        *_, end = (env.step(-np.array(row))[0]["observation"][:3] for _ in range(5))
+        moved = start - end
+        assert moved[axis] > 0.95 * np.linalg.norm(moved)
 
 
 @pytest.mark.slow

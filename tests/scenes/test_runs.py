@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 from gymnasium import spaces
-from scene_envs import Disguised, Pusher, inspected
+from scene_envs import Disguised, Jointed, Pusher, inspected
 from tiny_runs import assert_same_run, info, resume, same_weights, trained, weights
 
 import graphher_cli
@@ -80,6 +80,20 @@ def test_the_trials_are_in_the_buffer_as_the_policy_would_have_played_them(kwarg
         assert moved == pytest.approx(
             env.unwrapped.STRIDE * interface.to_env(np.ones(2)) * batch.actions.numpy(), abs=0.01
         )
+
+
+def test_under_joint_control_the_policy_acts_along_the_axes_and_the_scene_can_be_declared():
+    jointed = ("env=gym", "env.id=scene_envs:Jointed-v0", "buffer=her")
+    run = trained("run", jointed, *SHORT)
+    config, env = RunFolder(run).read_config(), Jointed()
+    assert config["algo"]["play"]["actions"] == [0, 1] and config["scene"]["anywhere"]
+    assert graphher_cli.load(run).predict(env.reset(seed=0)[0])[0].shape == (3,)
+    with check(Settings.checked(config), resuming=True) as checked:
+        env.step(checked.task.interface.to_env(np.array([0, 1], np.float32)))
+    assert env.finger - 500 == pytest.approx([0, config["scene"]["effector"]["stride"]], abs=1)
+    assert settings(*jointed, "init_from=run").scene["mixing"] == config["scene"]["mixing"]
+    with pytest.raises(UsageError, match="needs 3 values"):
+        settings(*jointed, "scene={effector:{position:[0,1]},mixing:[[1,0],[0,1]]}")
 
 
 def test_a_partly_declared_scene_is_completed_and_keeps_what_was_declared():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graphher_cli.finder.effector import tidy
+from graphher_cli.finder.effector import fitted_unit, tidy
 from graphher_cli.finder.findings import Findings
 from graphher_cli.finder.fitting import axis_correlations, correlation, is_copy, least_squares, norm, previous_frame
 from graphher_cli.finder.limits import CLEAR, ENOUGH_TOUCHES, EXACT, FACTOR, FAR, SIGMAS, SLIGHT, TINY
@@ -37,8 +37,8 @@ class ColumnRoles:
         # Copies of the desired goal would give it away in hindsight, and copies of the object say nothing new.
         copies = is_copy(self.values, np.hstack([position, goal, goal - position, goal - hand])).any(1)
         self.ignore += self._take((copies & ~findings.with_object) | self._noise())
-        item["rotation"], other_rotations = self._rotations()
-        values = {"gripper": self._gripper(), "joints": self._joints(), "points": self._points(other_rotations)}
+        item["rotation"], others = self._rotations()
+        values: dict[str, Any] = {"gripper": self._gripper(), "joints": self._joints(), "points": self._points(others)}
         # A velocity may follow the action more closely than the whole step's motion does.
         commanded = findings.motion - least_squares(steps.actions, findings.motion)[1]
         values["effector"] = {"velocity": self._velocity(findings.motion) or self._velocity(commanded)}
@@ -50,7 +50,7 @@ class ColumnRoles:
         for column, source in previous.items():
             if source in self.units and self.lasting[column]:
                 earlier = np.polyval(self.units[source], steps.before.columns[:, source])
-                self.units[column] = tidy(*least_squares(self.values[:, column], earlier)[0], earlier)
+                self.units[column] = fitted_unit(self.values[:, column], earlier)
         units = sorted(self.units.items())
         values |= {"scale": {c: s for c, (s, _) in units if s != 1}, "shift": {c: s for c, (_, s) in units if s}}
         return values | {"object": item, "previous": previous, "ignore": sorted(self.ignore)}
@@ -75,8 +75,7 @@ class ColumnRoles:
         if likeness.max(0).min() < 1 - EXACT or len(set(columns)) < len(columns):
             return None
         for axis, column in enumerate(columns):
-            scale, shift = (1, 0) if equal[column, axis] else least_squares(self.values[:, column], vector[:, axis])[0]
-            self.units[column] = tidy(scale, shift, vector)
+            self.units[column] = (1, 0) if equal[column, axis] else fitted_unit(self.values[:, column], vector[:, axis])
         return self._take(columns)
 
     def _noise(self) -> np.ndarray:

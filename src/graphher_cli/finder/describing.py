@@ -17,7 +17,9 @@ def described(findings: Findings, reward: Reward | None, keys: list[str]) -> Sce
     effector, steps = findings.effector, findings.steps
     values, goal = ColumnRoles(findings).assign(), steps.starts.goal[0]
     values["effector"] |= effector.scene.effector.model_dump(exclude={"velocity", "tip"})
-    scene = Scene(**effector.scene.model_dump() | values | {"keys": keys, "columns": steps.after.columns.shape[1]})
+    scene = Scene.checked(
+        effector.scene.model_dump() | values | {"keys": keys, "columns": steps.after.columns.shape[1]}
+    )
     scene.tolerance = reward and sparse_tolerance(reward, goal, scene.plane[0], scene.way or 1)
     scene.hold = not (reward and reward(goal, goal))  # If staying pays, it is not the same as ending there.
     evidence = weigh(effector, findings.moves)

@@ -105,7 +105,9 @@ def movable_columns(steps: Steps, response: Response) -> list[int]:
 def candidates(steps: Steps, response: Response, starts: State) -> list[Candidate]:
     """The plausible candidates whose units need no touch to be known, the likeliest first."""
     movable, values, position = movable_columns(steps, response), steps.after.columns, steps.after.object
-    options = [[[(column, *one) for column in movable] for one in units] for units in _shared_units(steps)]
+    options: list[list[list[Axis]]] = [
+        [[(column, *one) for column in movable] for one in units] for units in _shared_units(steps)
+    ]
     # Where two columns add up to the object's position, one is the effector's and the other the offset from it.
     options.append([[] for _ in position.T])
     for (axis, along), pair in product(enumerate(position.T), combinations(movable, 2)):
@@ -125,11 +127,17 @@ def tidy(scale: float, shift: float, values: np.ndarray) -> tuple[float, float]:
     return rounded(scale, 5), rounded(shift, 5) + 0.0
 
 
-def _shared_units(steps: Steps) -> Iterator[list[tuple[float, ...]]]:
+def fitted_unit(column: np.ndarray, values: np.ndarray) -> tuple[float, float]:
+    """The scale and shift that turn a column into these values."""
+    (scale, shift), _ = least_squares(column, values)
+    return tidy(scale, shift, values)
+
+
+def _shared_units(steps: Steps) -> Iterator[list[tuple[float, float]]]:
     """The goal's units, and those of the object's own columns. There are none if those differ from axis to axis."""
     values, position = steps.after.columns, steps.after.object
     copies = {axis: column for column, axis in np.argwhere(is_copy(values, position))[::-1]}
-    units = {axis: tidy(*least_squares(values[:, c], position[:, axis])[0], position) for axis, c in copies.items()}
+    units = {axis: fitted_unit(values[:, c], position[:, axis]) for axis, c in copies.items()}
     scales = [scale for scale, _ in units.values()] or [1.0]
     if np.ptp(scales) < EXACT * abs(scales[0]):
         yield [(1.0, 0.0)] * position.shape[1]

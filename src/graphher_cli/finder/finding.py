@@ -37,7 +37,7 @@ class Search:
             if (wanted := seen.scene.action_scale if seen else 1.0) < FACTOR * amplitude:
                 break
             amplitude, spare = wanted, seen.idle if seen else np.zeros(trials.n_actions, bool)
-            self._probe(np.where(spare, 1, amplitude), (0, 1, -1, -1, 1), seen and Steering(trials, seen, box))
+            self._probe(np.where(spare, 1, amplitude), (0, 1, -1, -1, 1), Steering(trials, seen, box) if seen else None)
         if not declared and self.rest.moving(self.probes).mean() > CLEAR:
             raise NoScene("the achieved goal never rests, so there is nothing to push")
 
@@ -142,6 +142,8 @@ def scene_in(steps: Steps, reward: Reward | None, keys: list[str]) -> Scene:
     since = np.maximum.accumulate(np.where(steps.age == 0, moving.cumsum(), 0))
     early, moves = steps[moving.cumsum() - since <= ENOUGH_TOUCHES], steps[moving]
     plain = candidates(early, fit_response(early, early.change.columns), steps.starts)
+    # A demonstrator always goes the same way, so any column may keep step with the hand, unless it has its own action.
+    plain = [one for one in plain if one.actions or (np.diff(one.columns) == 1).all()]
     best = max(plain, key=lambda one: weigh(one, moves).scores.sum() - one.doubt, default=None)
     if best is None or not weigh(best, moves).convinces:
         raise NoScene("no columns were next to the object in most of the episodes that moved it")

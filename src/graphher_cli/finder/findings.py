@@ -41,7 +41,9 @@ class Findings:
         gain = np.where((slow.explained > quick.explained)[:, None], slow.gain, quick.gain)
         sizes = np.abs(gain) * self.probes.actions.std(0)
         follows = (np.maximum(slow.explained, quick.explained) > CLEAR) & has_own_action(sizes)
-        follows &= sizes.max(1) > self.steps.after.columns.std(0) / FAR
+        # The object's angle changes as the fingers close on it, but they also move without it.
+        change = np.abs(self.steps.change.columns)
+        follows &= change[self.untouched].max(0, initial=0) > change.max(0) / FAR
         return [
             Gripper(position=columns, action=action, closes=-1 if gain[columns[0], action] > 0 else 1)
             for action in np.flatnonzero(self.effector.idle)[::-1].tolist()

@@ -29,7 +29,8 @@ def scene_mirror_fault(scene: Scene, axis: PlaneAxis, steps: Steps) -> str | Non
     """What is wrong with one of a scene's mirrors, or None. Only the columns that the networks get are tested."""
     if scene.effector.actions is None:
         return "a mirror needs effector.actions, to mirror the action as well"
-    piece, whole = SceneColumns(**column_arguments(scene) | {"keys": [OBSERVATION]}), completed(scene)
+    piece, whole = SceneColumns(**column_arguments(scene)), completed(scene)
+    piece.keys = [OBSERVATION]  # The steps' vectors are joined already.
     piece.output_space(_vectors({OBSERVATION: steps.after.columns.shape[1], ACHIEVED_GOAL: scene.dimensions}))
     hidden = [*whole.ignore, *scene.joints.position, *scene.joints.velocity]
     hidden += [column for column, source in scene.previous.items() if source in hidden]

@@ -57,7 +57,7 @@ class Steering:
                 angle = np.pi / 2 * np.round(angle / (np.pi / 2)) if snap else angle
                 goal = start + NEAR * np.array([np.cos(angle), np.sin(angle), 0])
             while not controller.done and norm(seen(states[-1])[1] - start) < SHIFT:
-                move, fingers = controller(*seen(states[-1])[:2], goal)
+                move, fingers = controller(seen(states[-1])[0], seen(states[-1])[1], goal)
                 action = self._inverse @ (self._to_upright @ move * stride)
                 yield self.bounded(action / max(np.abs(action).max() / scene.action_scale, 1), states) + fingers * shut
                 start = seen(states[1])[1]  # The first observation may be stale.

@@ -27,7 +27,7 @@ class State(NamedTuple):
     @classmethod
     def of(cls, observation: Mapping[str, np.ndarray], keys: list[str]) -> "State":
         """The state whose columns are the vectors `keys`, end to end."""
-        columns = np.concatenate([observation[key] for key in keys] or [[]], axis=-1, dtype=float)
+        columns = np.hstack([observation[key] for key in keys] or [np.zeros(0)]).astype(float)
         shape = (*columns.shape[:-1], -1)
         return cls(columns, *(np.array(observation.get(key, ()), float).reshape(shape) for key in GOAL_KEYS))
 
