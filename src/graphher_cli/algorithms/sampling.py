@@ -87,7 +87,7 @@ class DemonstrationLearning(OffPolicyAlgorithm):
 
     def _setup_imitation(self) -> None:
         if self.imitation and isinstance(self.replay_buffer, HindsightReplayBuffer):
-            self.cloning, self.replay_buffer.marks_successes = Cloning(self.imitation), True
+            self.cloning, self.replay_buffer.marks_successes = Cloning(self.imitation, temperature=1.0), True
 
     def learn_from(
         self, demonstrations: Demonstrations, share: float, cloning: Cloning | None, pretrain_updates: int
