@@ -21,6 +21,7 @@ import graphher_cli
 from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.factory import make_env
+from graphher_cli.envs.outcomes import find_success_key
 from graphher_cli.training.inspection import OpenEnv, read_spaces, settle
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -39,6 +40,7 @@ class Point(NamedTuple):
     success: float
     mean_return: float
     episodes: int
+    any_step: float = math.nan  # the share of episodes with a success on any step
 
 
 class Trained(NamedTuple):
@@ -55,21 +57,24 @@ class Played(NamedTuple):
     success: float
     mean_return: float
     last_infos: list[dict[str, Any]]
+    any_step: float
 
 
 def judge(predict: Predict, env: gymnasium.Env, episodes: int = 100, bar: float = 0.0, **reset: Any) -> Played:
     """Last-step success under deterministic actions. It gives up once `bar` is out of reach."""
-    successes, returns, infos = [], [], []
+    successes, ever, returns, infos = [], [], [], []
     while len(returns) < episodes and successes.count(False) <= round((1 - bar) * episodes):
         observation, _ = env.reset(seed=FIRST_JUDGED_SEED + len(returns), **reset)
-        total, ended = 0.0, False
+        total, ended, flags = 0.0, False, []
         while not ended:
             observation, reward, terminated, truncated, info = env.step(predict(observation))
             total, ended = total + float(reward), terminated or truncated
-        successes.append(bool(info.get("is_success", info.get("success", False))))
+            flags.append(bool((key := find_success_key(info)) and info[key]))
+        successes.append(flags[-1])
+        ever.append(any(flags))
         returns.append(total)
         infos.append(info)
-    return Played(float(np.mean(successes)), float(np.mean(returns)), infos)
+    return Played(float(np.mean(successes)), float(np.mean(returns)), infos, float(np.mean(ever)))
 
 
 def settings_of(overrides: Sequence[str]) -> Settings:
@@ -111,7 +116,7 @@ class Trial(abc.ABC):
         if not updates:
             raise ValueError(f"'{self.name}' made no update in {steps:,} steps, so its result would say nothing.")
         played = judge(predict, self.env, episodes, bar)
-        return self._keep(Point(steps, seconds, cpu, played.success, played.mean_return, len(played.last_infos)))
+        return self._keep(Point(steps, seconds, cpu, *played[:2], len(played.last_infos), played.any_step))
 
     def cost(self, steps: int) -> Point:
         """As `at`, for a caller that judges the policy itself."""
@@ -150,6 +155,32 @@ class Ours(Trial):
             updates = max(int(float(row.get("train/n_updates") or 0)) for row in csv.DictReader(file))
         steps = info["steps"] + info["scene_steps"]
         return Trained(policy_of(self.folder), steps, updates, info["train_seconds"], cpu)
+
+
+class Controlled(gymnasium.Wrapper):
+    """The bare env, which `judge` steps with whatever the controller makes of its last observation and info."""
+
+    act: Any
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.act.reset()
+        observation, info = self.env.reset(**kwargs)
+        return (observation, info), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest, info = self.env.step(action)
+        return (observation, info), *rest, info
+
+
+class Deployed(Ours):
+    """A run that is judged through `controller()` in the bare env."""
+
+    def __init__(self, name: str, seed: int, env: gymnasium.Env, overrides: Sequence[str]) -> None:
+        super().__init__(name, seed, Controlled(env), overrides)
+
+    def _note(self, trained: Trained, episodes: int, bar: float) -> Point:
+        act = self.env.act = graphher_cli.load(self.folder, model="latest").controller()
+        return super()._note(trained._replace(predict=lambda seen: act(*seen)), episodes, bar)
 
 
 class Peer(Trial):

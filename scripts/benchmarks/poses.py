@@ -1,13 +1,9 @@
 """Push-T and Push-L from nothing, what each ingredient adds, and graded rewards on a position goal."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
-import gymnasium
-from harness import Ours, Point, Trained, percentages, run_parts, save_curves, table
+from harness import Deployed, percentages, run_parts, save_curves, table
 
-import graphher_cli
 from graphher_cli.envs.factory import make_env
 
 SEEDS = (1, 2, 3)
@@ -29,33 +25,9 @@ CONTROLS = {
 }
 
 
-class Controlled(gymnasium.Wrapper):
-    """The bare env, which `judge` steps with whatever the controller makes of its last observation and info."""
-
-    act: Any
-
-    def reset(self, **kwargs: Any) -> Any:
-        self.act.reset()
-        observation, info = self.env.reset(**kwargs)
-        return (observation, info), info
-
-    def step(self, action: Any) -> Any:
-        observation, *rest, info = self.env.step(action)
-        return (observation, info), *rest, info
-
-
-class Run(Ours):
-    def __init__(self, name: str, seed: int, env: gymnasium.Env, overrides: Sequence[str]) -> None:
-        super().__init__(f"poses/{name}", seed, Controlled(env), overrides)
-
-    def _note(self, trained: Trained, episodes: int, bar: float) -> Point:
-        act = self.env.act = graphher_cli.load(self.folder, model="latest").controller()
-        return super()._note(trained._replace(predict=lambda seen: act(*seen)), episodes, bar)
-
-
 @functools.cache
-def pushing(name: str, env_id: str, seed: int, *more: str) -> Run:
-    return Run(name, seed, make_env(env_id), [f"env.id={env_id}", GOAL, *more])
+def pushing(name: str, env_id: str, seed: int, *more: str) -> Deployed:
+    return Deployed(f"poses/{name}", seed, make_env(env_id), [f"env.id={env_id}", GOAL, *more])
 
 
 def shape(name: str, env_id: str, stages: dict[int, int]) -> None:
@@ -88,7 +60,7 @@ def position() -> None:
     env, rows = make_env("graphher/MetaWorld-v0", {"task": "push"}), []
     for levels in (1, 3):
         overrides = ["env=metaworld", "env.kwargs.task=push", "env.goal.reward=flag", f"env.goal.levels={levels}"]
-        runs = [Run(f"position_{levels}", seed, env, overrides) for seed in SEEDS[:2]]
+        runs = [Deployed(f"poses/position_{levels}", seed, env, overrides) for seed in SEEDS[:2]]
         rows.append([levels, percentages(run.at(12_000, FEW) for run in runs)])
     table(["Levels", "Success"], rows)
 

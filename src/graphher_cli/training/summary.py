@@ -52,6 +52,8 @@ def summary(checked: CheckedRun, /, **more: object) -> str:
         lines |= describe(Scene.checked(settings.scene), settings.as_config())
     elif checked.task.scene_search.note:
         lines["scene"] = checked.task.scene_search.note
+    if play := settings.as_config()["algo"].get("play"):
+        lines["play"] = "a searched controller explores" + ", within your bounds" * bool({"low", "high"} & set(play))
     if checked.planning:
         lines["planner"] = f"waypoints from a graph of visited places, {checked.planning['spacing']:g} apart"
     algorithm = f"{settings.algo.name.upper()}, policy={settings.policy.name}"
