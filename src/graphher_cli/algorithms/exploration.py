@@ -108,7 +108,7 @@ class Exploration(OffPolicyAlgorithm):
 
     @property
     def _play_state(self) -> dict[str, Any] | None:
-        return self.player and self.player.get_state()
+        return self.player.get_state() if self.player else None
 
     @_play_state.setter
     def _play_state(self, state: dict[str, Any] | None) -> None:

@@ -208,7 +208,7 @@ class Player:
     def get_state(self) -> dict[str, Any]:
         """All that it has learnt, and its open episodes, as plain data."""
         records = [[task, dataclasses.asdict(record)] for task, record in self.records.items()]
-        episodes = [[env, dataclasses.asdict(episode)] for env, episode in self.episodes.items()]
+        episodes: list[Any] = [[env, dataclasses.asdict(episode)] for env, episode in self.episodes.items()]
         for _, episode in episodes:
             if controller := episode["controller"]:
                 controller["parameters"] = list(map(float, controller["parameters"]))

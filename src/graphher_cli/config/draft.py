@@ -109,8 +109,9 @@ class Draft:
         config = self._compose(overrides)
         if scene and "tuned/scene" in self._groups and str(config.get("tuning") or "any/").startswith("any/"):
             option = f"{like.algo}_{like.policy}"
-            options = [f"pose_{option}"] * bool(self.env.goal and self.env.goal.angles) + [option, "any"]
-            option = next(one for one in options if one in self.composer.options("tuned/scene"))
+            goal = self.env.goal.model_dump() if self.env.goal else {}
+            options = [f"pose_{option}"] * bool(goal.get("angles")) + [f"flag_{option}"] * has_own_task(goal)
+            option = next(one for one in [*options, option, "any"] if one in self.composer.options("tuned/scene"))
             config = self._compose([f"tuned/scene={option}", *overrides])
         if self._task is not None:
             config = config | {"env": task_env(config["env"], self._task)}
@@ -124,7 +125,7 @@ class Draft:
 
     def settings(self, facts: SpaceFacts, scene: Scene | None = None, masked: bool = False) -> Settings:
         """The settings for an env with these facts, this scene and, if `masked`, an action mask."""
-        from graphher_cli.config.scene_config import with_scene
+        from graphher_cli.config.scene_config import has_own_task, with_scene
 
         config = with_scene(self.chosen(seen_through(facts, scene), scene), scene)
         if masked and config["env"].get("mask_actions") is None:

@@ -57,21 +57,24 @@ def _with_goal(config: Config) -> Config:
 
 def _with_learning(config: Config, scene: Scene | None) -> Config:
     """`config` with what follows from the scene's time scale, and with the input that the env's own task needs."""
-    env, algo, pipeline = config["env"], config["algo"], config["pipeline"]
-    repeat = env.get("action_repeat")
-    turns = bool((env.get("goal") or {}).get("angles"))
-    derived = learning_config(scene, repeat if isinstance(repeat, int) and repeat > 0 else 1, turns) if scene else {}
-    env = env | {key: value for key, value in derived.get("env", {}).items() if env.get(key) is None}
+    env, algo, buffer, pipeline = (config[key] for key in ("env", "algo", "buffer", "pipeline"))
+    derived, kind = learning_config(scene, env), BUFFERS[buffer["name"]]
+    gamma = derived["algo"].pop("gamma", USUAL_GAMMA)
     if algo.get("gamma") == AUTO:
-        algo = algo | {"gamma": derived.get("algo", {}).get("gamma", USUAL_GAMMA)}
-    if "play" in derived.get("algo", {}):
-        algo = merged({"play": derived["algo"]["play"]}, algo)
-    has_own_task = (env.get("goal") or {}).get("reward") in ("flag", "env")
-    if has_own_task and BUFFERS[config["buffer"]["name"]].hindsight and isinstance(pipeline["input"], dict):
-        pipeline = pipeline | {
-            "input": pipeline["input"] | {"hindsight_flag": pipeline["input"].get("hindsight_flag", {})}
-        }
-    return config | {"env": env, "algo": algo, "pipeline": pipeline}
+        algo = algo | {"gamma": gamma}
+    if not kind.on_policy:
+        env = env | {key: value for key, value in derived["env"].items() if env.get(key) is None}
+        algo = merged(derived["algo"], algo)
+    if kind.hindsight:
+        buffer = merged(derived["buffer"], {"relay": None} | buffer) if derived["buffer"] else buffer
+        if has_own_task(env.get("goal")) and isinstance(inputs := pipeline["input"], dict):
+            pipeline = pipeline | {"input": inputs | {"hindsight_flag": inputs.get("hindsight_flag", {})}}
+    return config | {"env": env, "algo": algo, "buffer": buffer, "pipeline": pipeline}
+
+
+def has_own_task(goal: Config | None) -> bool:
+    """Whether `env.goal` leaves the reward to the env, so that its tolerance serves hindsight alone."""
+    return (goal or {}).get("reward") in ("flag", "env")
 
 
 def _pipelines(derived: Config, own: Config) -> Config:

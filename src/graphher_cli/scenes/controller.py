@@ -138,4 +138,4 @@ class Controller:
         move = move.clip(-1, 1) if p.by_axis > 0 else move / max(np.abs(move).max(), 1)
         aside = contact - effector - self.coast * (motion[0] - motion[1])
         aside -= ahead * (aside @ ahead)
-        return (move * np.clip(p.speed, 0.2, 1) + max(p.lean, 0) * min(norm(way), 1) * aside).clip(-1, 1)
+        return (move * np.clip(p.speed, 0.2, 1) + max(p.lean, 0) * min(float(norm(way)), 1) * aside).clip(-1, 1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from graphher_cli.scenes.kinds import Field, Kind, movement, present
+from graphher_cli.scenes.learning import learning_config
 from graphher_cli.scenes.poses import turn_to_object
 from graphher_cli.scenes.scene import CLOSE, PLANE_AXES, PlaneAxis, Scene, rounded, split_found
 from graphher_cli.spaces.keys import (
@@ -148,7 +149,8 @@ def as_requested(config: Config) -> Config:
     if not isinstance(scene, dict) or not (scene.get("found_in") or scene.get("found")):
         return config
     graph = "entity_graph" in config["pipeline"]["input"]
-    derived = derived_config(Scene.checked(scene), graph, config.get("env", {}).get("goal"))
+    checked, env = Scene.checked(scene), config.get("env", {})
+    derived = merged(derived_config(checked, graph, env.get("goal")), learning_config(checked, env))
     return _without(config, derived) | {"scene": split_found(scene)[0] or "auto"}
 
 

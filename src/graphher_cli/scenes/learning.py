@@ -11,11 +11,12 @@ TURNING = 2.5  # An object that must also be turned takes this many times as lon
 TURNING_PLAY = {"episodes": 60, "share": 0.1, "noise": 0.3}
 
 
-def learning_config(scene: Scene, repeat: int, turns: bool = False) -> dict[str, Any]:
-    """The `env` and `algo` keys for decisions of `repeat` env steps. Unmeasured or with many objects, it has none."""
-    effector = scene.effector
-    if scene.objects or not (effector.stride and scene.way):
-        return {"env": {}, "algo": {}}
+def learning_config(scene: Scene | None, env: dict[str, Any]) -> dict[str, Any]:
+    """The `env`, `algo` and `buffer` keys for an env's config. Unmeasured or with many objects, a scene has none."""
+    if scene is None or scene.objects or not ((effector := scene.effector).stride and scene.way):
+        return {"env": {}, "algo": {}, "buffer": {}}
+    repeat = max(repeat, 1) if isinstance(repeat := env.get("action_repeat"), int) else 1
+    turns, buffer = bool((env.get("goal") or {}).get("angles")), {}
     stride = effector.stride * scene.action_scale * repeat
     decisions = scene.way / stride  # at full speed, from the start to the object and on to the goal
     algo: dict[str, Any] = {"gamma": min(max(round(1 - 0.5 / decisions, 2), USUAL_GAMMA), HIGHEST_GAMMA)}
@@ -32,5 +33,8 @@ def learning_config(scene: Scene, repeat: int, turns: bool = False) -> dict[str,
             "grip_closes": scene.gripper.closes,
             **(TURNING_PLAY if turns else {}),
         } | (scene.play if isinstance(scene.play, dict) else {})
+        if not turns:  # The controller's successes are worth copying, and it leads to the object better than a relay.
+            algo["imitation"] = 1.0
+            buffer = {"success_priority": 3.0, "relay": {"guide_share": 0.0, "grip_share": 0.0}}
     length = round((SPARE_DECISIONS + 1.7 * decisions) * (TURNING if turns else 1))
-    return {"env": {"training_episode_steps": repeat * length}, "algo": algo}
+    return {"env": {"training_episode_steps": repeat * length}, "algo": algo, "buffer": buffer}

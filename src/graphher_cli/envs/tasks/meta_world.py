@@ -10,7 +10,7 @@ from graphher_cli.errors import UsageError, suggest
 CAMERA = {"lookat": (0.0, 0.68, 0.12), "distance": 1.15, "azimuth": 205.0, "elevation": -28.0}
 
 
-def make(task: str, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env:
+def make(task: str, render_mode: Any = None, **kwargs: Any) -> gymnasium.Env:
     """The v3 env of a task such as `pick-place`. Other arguments, such as `camera_name`, go to its constructor."""
     try:
         from metaworld.env_dict import ALL_V3_ENVIRONMENTS
