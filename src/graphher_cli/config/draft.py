@@ -10,7 +10,7 @@ from graphher_cli.config.capabilities import AUTO, COMPONENT, TABLES, lineage
 from graphher_cli.config.choices import Choices, SpaceFacts, fill_auto
 from graphher_cli.config.composer import Composer, Config
 from graphher_cli.config.sections import Section
-from graphher_cli.config.settings import EnvSettings, GoalSettings, OfflineSettings, Seed, Settings
+from graphher_cli.config.settings import OWN_REWARDS, EnvSettings, GoalSettings, OfflineSettings, Seed, Settings
 from graphher_cli.config.tasks import task_env
 from graphher_cli.errors import UsageError, suggest
 
@@ -110,7 +110,8 @@ class Draft:
         if scene and "tuned/scene" in self._groups and str(config.get("tuning") or "any/").startswith("any/"):
             option = f"{like.algo}_{like.policy}"
             goal = self.env.goal.model_dump() if self.env.goal else {}
-            options = [f"pose_{option}"] * bool(goal.get("angles")) + [f"flag_{option}"] * has_own_task(goal)
+            options = [f"pose_{option}"] * bool(goal.get("angles"))
+            options += [f"flag_{option}"] * (goal.get("reward") in OWN_REWARDS)
             option = next(one for one in [*options, option, "any"] if one in self.composer.options("tuned/scene"))
             config = self._compose([f"tuned/scene={option}", *overrides])
         if self._task is not None:
@@ -125,7 +126,7 @@ class Draft:
 
     def settings(self, facts: SpaceFacts, scene: Scene | None = None, masked: bool = False) -> Settings:
         """The settings for an env with these facts, this scene and, if `masked`, an action mask."""
-        from graphher_cli.config.scene_config import has_own_task, with_scene
+        from graphher_cli.config.scene_config import with_scene
 
         config = with_scene(self.chosen(seen_through(facts, scene), scene), scene)
         if masked and config["env"].get("mask_actions") is None:

@@ -1,7 +1,7 @@
 """Merges what follows from a scene into a config, so that nothing that trains or loads needs to know of scenes."""
 
 from graphher_cli.config.capabilities import AUTO, BUFFERS, POLICIES
-from graphher_cli.config.settings import GoalSettings
+from graphher_cli.config.settings import OWN_REWARDS, GoalSettings
 from graphher_cli.errors import UsageError
 from graphher_cli.scenes.derived import Config, derived_config, entity_graph, merged, with_withheld_heading
 from graphher_cli.scenes.learning import USUAL_GAMMA, learning_config
@@ -67,14 +67,9 @@ def _with_learning(config: Config, scene: Scene | None) -> Config:
         algo = merged(derived["algo"], algo)
     if kind.hindsight:
         buffer = merged(derived["buffer"], {"relay": None} | buffer) if derived["buffer"] else buffer
-        if has_own_task(env.get("goal")) and isinstance(inputs := pipeline["input"], dict):
+        if (env.get("goal") or {}).get("reward") in OWN_REWARDS and isinstance(inputs := pipeline["input"], dict):
             pipeline = pipeline | {"input": inputs | {"hindsight_flag": inputs.get("hindsight_flag", {})}}
     return config | {"env": env, "algo": algo, "buffer": buffer, "pipeline": pipeline}
-
-
-def has_own_task(goal: Config | None) -> bool:
-    """Whether `env.goal` leaves the reward to the env, so that its tolerance serves hindsight alone."""
-    return (goal or {}).get("reward") in ("flag", "env")
 
 
 def _pipelines(derived: Config, own: Config) -> Config:

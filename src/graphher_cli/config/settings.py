@@ -44,6 +44,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Episodes = Annotated[int, Field(gt=0, le=limits.MAX_SIZES["eval.episodes"])]  # What one command may play.
 Target = Annotated[dict[str, Any], pydantic.BeforeValidator(_with_target)]  # An object for Hydra to instantiate.
 ColumnName = Annotated[str, pydantic.AfterValidator(_column_name)]
+OWN_REWARDS = ("flag", "env")  # With these as `env.goal.reward`, the tolerance serves hindsight alone.
 
 
 class GoalPlace(Section):
