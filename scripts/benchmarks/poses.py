@@ -6,8 +6,8 @@ from harness import Deployed, percentages, run_parts, save_curves, table
 
 from graphher_cli.envs.factory import make_env
 
-SEEDS = (1, 2, 3)
-EARLY, FEW = 20_000, 40  # the steps after which controls are judged, and their episodes
+SEEDS = (3, 4, 5)
+EARLY, FEW = 20_000, 100  # the steps after which controls are judged, and their episodes
 PUSH_T, PUSH_L = "gym_pusht:gym_pusht/PushT-v0", "graphher/PushL-v0"
 GOAL = "env.goal={achieved:[2,3,4],desired:{info:goal_pose},angles:[2]}"
 CONTROLS = {

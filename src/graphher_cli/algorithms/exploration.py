@@ -6,13 +6,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.noise import ActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from graphher_cli.algorithms.play import Play, Player
 from graphher_cli.buffers import HindsightReplayBuffer, Relay
 from graphher_cli.spaces.graphs import Batch, pad_rows, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, HELPER, NODES
+
+
+class VariedNoise(OrnsteinUhlenbeckActionNoise):
+    """Correlated noise that is full, small or next to nothing for a whole episode.
+
+    Under steady noise, a policy never meets the places where it would stall by itself, just short of a tight goal.
+    """
+
+    def reset(self) -> None:
+        """Draws the next episode's size."""
+        super().reset()
+        self.size = float(np.random.choice([1, 0.3, 0.03]))
+
+    def __call__(self) -> np.ndarray:
+        return self.size * super().__call__()
 
 
 @dataclass

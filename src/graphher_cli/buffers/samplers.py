@@ -20,7 +20,7 @@ from graphher_cli.spaces.graphs import NodeRows
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, COUNTS, DESIRED_GOAL, FIXED, GOES_ON, STEP_ENDING, STEP_REWARD
 
 STRATEGIES = ("future", "final", "episode", "random", "actual")
-LEAST_JITTER, MOST_JITTER = 1 / 150, 1 / 4  # how far a goal is moved, as a part of the spread of goals
+LEAST_JITTER, MOST_JITTER = 1 / 300, 1 / 4  # how far a goal is moved, as a part of the spread of goals
 NO_GOAL = -1  # Stands in a stored reference's place where no goal fitted. No row has a negative number.
 
 Strategy = str | Enum | Mapping[str, float]

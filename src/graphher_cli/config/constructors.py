@@ -17,6 +17,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.utils import LinearSchedule
 
 from graphher_cli.algorithms.common import PipelineAlgorithm
+from graphher_cli.algorithms.exploration import VariedNoise
 from graphher_cli.config.capabilities import ALGORITHMS, BUFFERS, POLICIES
 from graphher_cli.config.instantiating import has_target, instantiate, require_instance, schedule
 from graphher_cli.config.limits import require_modest_network
@@ -118,7 +119,7 @@ def _action_noise(spec: dict[str, Any], actions: spaces.Space) -> ActionNoise:
     build = instantiate(spec | {"_partial_": True}, key)
     try:
         arrays = {}
-        if build.func in (NormalActionNoise, OrnsteinUhlenbeckActionNoise):
+        if build.func in (NormalActionNoise, OrnsteinUhlenbeckActionNoise, VariedNoise):
             given = {"mean": 0.0} | build.keywords
             names = [name for name in ("mean", "sigma", "initial_noise") if given.get(name) is not None]
             arrays = {name: np.full(shape, given[name], float) for name in names}

@@ -97,7 +97,7 @@ class GoalSettings(Section):
     symmetry: PositiveInt = setting(1, "How often the object looks the same in one turn, about its own z axis.")
     radius: PositiveFloat | None = setting(None, "The distance that one radian counts as. `null` measures one.")
     levels: Annotated[int, Field(ge=1, le=8)] | None = setting(
-        None, "The tolerance test is the mean of so many, each 3 times as loose. `null` is 4 with a rotation, else 1."
+        None, "The tolerance test is the mean of so many, each 3 times as loose. `null` is 5 with a rotation, else 1."
     )
 
     @property
@@ -108,7 +108,7 @@ class GoalSettings(Section):
     @property
     def n_levels(self) -> int:
         """`levels`, or its default."""
-        return self.levels or (4 if self.pose.columns else 1)
+        return self.levels or (5 if self.pose.columns else 1)
 
 
 class EnvSettings(Section):

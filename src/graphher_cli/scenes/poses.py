@@ -5,6 +5,7 @@ from typing import Any
 
 from graphher_cli.scenes.scene import Scene, rounded
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, GOAL_KEYS, RELATIVE_GOAL
+from graphher_cli.spaces.poses import LEVEL_RATIO
 
 MOTION = "motion"  # the piece, and the key, of the effector's last move
 WAVES = (3, 1.5)  # in radii: the lengths of the waves by which the networks can resolve the object's outline
@@ -32,7 +33,7 @@ def turn_to_object(config: dict[str, Any], scene: Scene, goal: dict[str, Any]) -
     close_up = {"piece": "close_up", "key": RELATIVE_GOAL}
     added: dict[str, Any] = {
         "near_goal": close_up | {"scale": scene.precision},
-        "at_goal": close_up | {"scale": rounded(scene.precision / 4, 3)},
+        "at_goal": close_up | {"scale": rounded(scene.precision / LEVEL_RATIO**2, 3)},
     }
     for number, length in enumerate(WAVES):
         folds = rounded(2 * math.pi / (length * radius), 3)

@@ -107,7 +107,7 @@ def _scene_view(env: gymnasium.Env, settings: EnvSettings) -> gymnasium.Env | No
     if goal.pose.columns != [axes] or axes not in (2, 3):
         return None
     tolerance = goal.tolerance[0] if isinstance(goal.tolerance, list) else goal.tolerance or 0
-    return PositionGoals(env, axes, tolerance * LEVEL_RATIO ** (goal.n_levels // 2))
+    return PositionGoals(env, axes, tolerance * LEVEL_RATIO ** max(goal.n_levels - 2, 0))
 
 
 def _behind_pipelines(facts: SpaceFacts, env: gymnasium.Env, config: dict[str, Any]) -> SpaceFacts:
