@@ -7,13 +7,13 @@ from harness import Deployed, percentages, run_parts, save_curves, table
 from graphher_cli.envs.factory import make_env
 
 SEEDS = (3, 4, 5)
-EARLY, FEW = 20_000, 100  # the steps after which controls are judged, and their episodes
+EARLY, FEW = 20_000, 20  # the steps after which controls are judged, and their episodes
 PUSH_T, PUSH_L = "gym_pusht:gym_pusht/PushT-v0", "graphher/PushL-v0"
 GOAL = "env.goal={achieved:[2,3,4],desired:{info:goal_pose},angles:[2]}"
 CONTROLS = {
-    # These are the values that follow from four levels, so that only the reward differs.
+    # These are the values that follow from five levels, so that only the reward differs.
     "one tolerance": [
-        *("env.goal.levels=1", "env.goal.tolerance=1.85", "env.goal.reward=tolerance", "buffer.jitter_share=0.5"),
+        *("env.goal.levels=1", "env.goal.tolerance=0.617", "env.goal.reward=tolerance", "buffer.jitter_share=0.5"),
         "scene={tolerance:16.7}",
     ],
     "no jitter": ["buffer.jitter_share=0"],
@@ -46,7 +46,7 @@ def push_t() -> None:
 
 
 def push_l() -> None:
-    shape("push_l", PUSH_L, {EARLY: FEW, 39_750: 100})
+    shape("push_l", PUSH_L, {29_750: 100, 59_750: 100})
 
 
 def controls() -> None:
@@ -61,7 +61,7 @@ def position() -> None:
     for levels in (1, 3):
         overrides = ["env=metaworld", "env.kwargs.task=push", "env.goal.reward=flag", f"env.goal.levels={levels}"]
         runs = [Deployed(f"poses/position_{levels}", seed, env, overrides) for seed in SEEDS[:2]]
-        rows.append([levels, percentages(run.at(12_000, FEW) for run in runs)])
+        rows.append([levels, percentages(run.at(12_000, 50) for run in runs)])
     table(["Levels", "Success"], rows)
 
 
