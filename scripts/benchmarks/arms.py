@@ -9,7 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from harness import Controlled, Deployed, Point, Trained, judge, median, percentages, run_parts, save_curves, table
+from harness import (
+    Controlled,
+    Deployed,
+    Point,
+    Trained,
+    judge,
+    median,
+    percentages,
+    run_parts,
+    save_curves,
+    steps_of,
+    table,
+)
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
 
 from graphher_cli.algorithms.play import Play, Player
@@ -21,6 +33,7 @@ TASKS = sorted(name.removesuffix("-v3") for name in ALL_V3_ENVIRONMENTS)
 TUNED, HELD_OUT = TASKS[::2], TASKS[1::2]
 SEEDS, EPISODES = (11, 12, 13), 20
 EARLY, LATER = (8_000, 12_000, 25_000), (50_000, 100_000)
+COMPARED = 12_000  # the steps after which the controls are judged
 CONTROL_TASKS = (
     *("basketball", "button-press-wall", "dial-turn", "door-open", "pick-place", "pick-place-wall", "push"),
     *("push-wall", "shelf-place", "soccer"),
@@ -60,15 +73,16 @@ def preset(task: str, arm: str = "whole") -> Budgeted:
 
 
 def to_ninety(run: Deployed, checks: Sequence[int]) -> Point | None:
-    """The first check at which 90% succeed. Only the check at 25,000 steps goes on once that is out of reach."""
-    points = (run.at(steps, EPISODES, 0.9 * (steps != EARLY[-1])) for steps in checks)
+    """The first check at which 90% succeed. A check is cut short once that is out of reach, unless it is reported."""
+    points = (run.at(steps, EPISODES, 0.9 * (steps not in (COMPARED, checks[-1]))) for steps in checks)
     return next((point for point in points if point.success >= 0.9), None)
 
 
-def final(task: str, arm: str = "whole") -> Point:
-    if arm == "whole":
-        to_ninety(preset(task), EARLY)
-    return preset(task, arm).at(EARLY[-1], EPISODES)
+def final(task: str) -> Point:
+    to_ninety(preset(task), EARLY)
+    if task in CONTROL_TASKS:
+        preset(task).at(COMPARED, EPISODES)
+    return preset(task).at(EARLY[-1], EPISODES)
 
 
 def meta_world() -> None:
@@ -106,7 +120,7 @@ class Searched:
         np.random.seed(SEEDS[0])
         self.env.reset(seed=SEEDS[0])
         steps, limit = 0, config["env"]["training_episode_steps"]
-        while steps < EARLY[-1]:
+        while steps < COMPARED:
             (observation, _), end = self.env.reset(), steps + limit
             while steps < end:
                 action, is_last = self._steer(observation)
@@ -143,7 +157,10 @@ def controller_alone(task: str) -> float:
 
 def controls() -> None:
     arms = ("whole", *CONTROLS)
-    shares = {task: [*(final(task, arm).success for arm in arms), controller_alone(task)] for task in CONTROL_TASKS}
+    shares = {}
+    for task in CONTROL_TASKS:
+        final(task)
+        shares[task] = [*(preset(task, arm).at(COMPARED, EPISODES).success for arm in arms), controller_alone(task)]
     shares["mean"] = np.mean(list(shares.values()), 0).tolist()
     table(["", *arms, "controller alone"], [[task, *(f"{100 * s:.0f}%" for s in row)] for task, row in shares.items()])
 
@@ -152,12 +169,16 @@ def by_id(name: str, seed: int, env_id: str, kwargs: dict[str, Any], goal: str, 
     overrides = [f"env.id={env_id}", f"env.goal={goal}", *(f"+env.kwargs.{k}={v}" for k, v in kwargs.items())]
     overrides += [f"env.max_episode_steps={limit}"] if limit else []
     env = make_env(env_id, kwargs, max_episode_steps=limit)
-    return Budgeted(f"arms/by_id/{name}", seed, env, overrides, trials=1600).at(30_000, EPISODES)
+    checks, run = (6_000, 12_000, 20_000, 30_000), Budgeted(f"arms/by_id/{name}", seed, env, overrides, trials=1600)
+    return to_ninety(run, checks) or run.at(checks[-1], EPISODES)
 
 
 def _rows(points: dict[str, list[Point]]) -> None:
-    rows = [[name, percentages(row), f"{math.ceil(median(row, 'cpu_seconds'))} s"] for name, row in points.items()]
-    table(["At 30,000 steps", "Success, by seed", "CPU time"], rows)
+    rows = [
+        [name, percentages(row), steps_of(row), f"{math.ceil(median(row, 'cpu_seconds'))} s"]
+        for name, row in points.items()
+    ]
+    table(["At 90%, or else at 30,000 steps", "Success, by seed", "Steps", "CPU time"], rows)
 
 
 def meta_world_by_id(seeds: Sequence[int] = SEEDS) -> None:

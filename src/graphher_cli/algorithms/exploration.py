@@ -67,7 +67,8 @@ class RelayExplorer(Explorer):
 
     def task(self, batch: Batch) -> Batch:
         """Sets the helper task in a share of the observations whose effector is far from the object."""
-        relay = self.relay
+        if not (relay := self.relay).guide_share:
+            return batch
         effector, target = relay.achieved(batch), relay.desired(batch)
         drawn = torch.from_numpy((self.rng.random(len(target)) < relay.guide_share) & ~self._letting_go(batch))
         is_far = (effector - target).norm(dim=1, keepdim=True) > relay.guide_distance
@@ -83,7 +84,7 @@ class RelayExplorer(Explorer):
         A lift needs them shut for several steps on end, which independent noise hardly ever brings about.
         """
         relay = self.relay
-        if relay.grip_action is None:
+        if relay.grip_action is None or not relay.grip_share:
             return actions
         distance = (relay.achieved(batch) - relay.desired(batch)).norm(dim=1).cpu().numpy()
         reflex = np.where(distance < relay.guide_distance / 2, relay.grip_closes, -relay.grip_closes)
@@ -157,7 +158,8 @@ class Exploration(OffPolicyAlgorithm):
         policy, explorer = self.policy, self.explorer
         batch = policy.to_batch(self._guided_observations())
         rows = self._last_obs[COUNTS][:, 0] if policy.per_node else np.ones(n_envs, int)
-        if self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup):
+        warms_up = self.num_timesteps < learning_starts and not (self.use_sde and self.use_sde_at_warmup)
+        if warms_up or (self.player and self.player.steering == n_envs):  # Play replaces these actions.
             scaled = np.random.uniform(-1, 1, (rows.sum(), math.prod(row_shape(self.action_space))))
         else:
             scaled = explorer.perturb(self._greedy(batch), rows)

@@ -143,6 +143,11 @@ class Player:
         self.episodes: dict[int, Episode] = {}  # by env
         self.tally = [0, 0, 0]  # the episodes since the last log: all, the controller's, and its successes
 
+    @property
+    def steering(self) -> int:
+        """The number of envs that are in the middle of an episode of play."""
+        return sum(episode.controller is not None for episode in self.episodes.values())
+
     def steer(self, observation: Arrays, actions: np.ndarray) -> list[int]:
         """Overwrites the actions of the envs that are in play. Returns those whose trial ends with this action."""
         play, ending = self.play, []

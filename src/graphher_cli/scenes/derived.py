@@ -255,7 +255,7 @@ def _inputs(scene: Scene, graph: bool) -> Config:
     pieces["near_goal"] = {"piece": "close_up", "key": RELATIVE_GOAL, "scale": _length(CLOSE * scene.precision)}
     select: Config = {"drop": [ACHIEVED_GOAL, DESIRED_GOAL, *[HEADING] * turned]}
     if not graph:
-        hidden = _hidden(scene, turned)
+        hidden = _hidden(scene)
         if scene.anywhere:
             place = [field.columns[axis] for field in fields(scene) if field.kind == "point" for axis in scene.plane]
             hidden |= set(present(place))
@@ -271,10 +271,10 @@ def _inputs(scene: Scene, graph: bool) -> Config:
     return {"relative_goal": {}, "normalise": floor} | pieces
 
 
-def _hidden(scene: Scene, turned: bool) -> set[int]:
+def _hidden(scene: Scene) -> set[int]:
     """The columns that the networks do not get as they are, and the changes of those."""
-    symmetric = turned or any(centre is not None for centre in scene.mirrors.values())
-    kinds = ("rotation", "joint") if symmetric else ("rotation",)
+    # Where actions move the effector along axes, joints add nothing but a way to learn single episodes by heart.
+    kinds = ("rotation", "joint") if scene.effector.actions else ("rotation",)
     hidden = {*scene.ignore, *(c for field in fields(scene) if field.kind in kinds for c in present(field.columns))}
     return hidden | {column for column, source in scene.previous.items() if source in hidden}
 
