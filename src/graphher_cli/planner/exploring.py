@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphher_cli.planner.graph import RESOLUTION, Point, kd_tree
+from graphher_cli.planner.graph import Point, kd_tree
 from graphher_cli.planner.navigator import Navigator, Route, positions_and_goals
 from graphher_cli.spaces.codec import Arrays
 
@@ -48,11 +48,13 @@ class FrontierExplorer:
         for env, (position, goal) in enumerate(positions_and_goals(observations)):
             trip = Trip(seeks_goal=self.rng.random() < GOAL_SHARE) if starts[env] else self.trips[env]
             trip.place = graph.locate(position, trip.place, grow=True)
-            if not trip.end or trip.avoided or self._probe_is_over(trip, position):
+            if failed := trip.failed_edge(navigator.patience):
+                graph.fail(*failed)
+            if failed or not trip.end or self._probe_is_over(trip, position):
                 trip = self._next_trip(trip, goal)
             if trip.gap is None:
-                waypoint = navigator.waypoint(trip, trip.start, learn=True)
-                if trip.following[trip.place[1]] == trip.target:
+                waypoint = navigator.waypoint(trip, trip.start)
+                if trip.following[trip.furthest] == trip.target:
                     trip.gap = math.inf
             waypoints.append(waypoint if trip.gap is None else trip.end)
             self.trips[env] = trip
@@ -63,7 +65,7 @@ class FrontierExplorer:
         if trip.gap is None:
             return False
         spacing, gap = self.navigator.graph.spacing, math.dist(position, trip.end)
-        trip.gap, trip.waited = (gap, 0) if gap < trip.gap - RESOLUTION * spacing else (trip.gap, trip.waited + 1)
+        trip.gap, trip.waited = (gap, 0) if gap < trip.gap - spacing / 4 else (trip.gap, trip.waited + 1)
         return 2 * trip.waited >= self.navigator.patience or (gap < spacing and trip.start != trip.end)
 
     def _next_trip(self, last: Trip, goal: Point) -> Trip:

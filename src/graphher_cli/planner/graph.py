@@ -8,10 +8,10 @@ import numpy as np
 import scipy  # It loads its parts when they are first used, so runs without a planner do not wait for them.
 
 MAX_FAILURES = 3  # An edge that fails this often in a row is dropped, until a step crosses it again.
-FAILURE_COST = 1.4  # Each failure before that multiplies its cost by this.
+PENALTIES = np.array([1.0, 1.4, 2.0, math.inf])  # what an edge's length is multiplied by, for each count of failures
 AVOIDED_COST = 50.0  # A failure in the present episode multiplies it by this.
-EDGES_PER_NODE = 32
-COARSENING = 1.2
+EDGES_PER_NODE = 32  # With `max_nodes`, this bounds the edges.
+COARSENING = 1.2  # A graph that is too large multiplies its spacing by this.
 RESOLUTION = 0.25  # In spacings: a position is looked up again only once it has moved this far.
 
 Point = Sequence[float]
@@ -43,6 +43,7 @@ class GoalGraph:
     def _replace(self, points: np.ndarray, edges: np.ndarray, failures: np.ndarray) -> None:
         self.points, self.edges, self.failures = points, edges, failures  # An edge is a row of two nodes: from, to.
         self._numbers = {(start, end): number for number, (start, end) in enumerate(edges.tolist())}
+        self._lengths = np.array([math.dist(*pair) for pair in points[edges].tolist()])
         self._index_nodes()
 
     def _index_nodes(self) -> None:
@@ -50,7 +51,7 @@ class GoalGraph:
         self._forget_paths()
 
     def _forget_paths(self) -> None:
-        self._matrices: tuple[Any, Any] | None = None  # forwards and backwards
+        self._cached_matrix: Any = None
         self._paths: dict[int, Paths] = {}
 
     @property
@@ -62,6 +63,8 @@ class GoalGraph:
         """The place of `position`, a step after `last`. With `grow`, it adds a node and an edge as needed."""
         if last is not None and math.dist(position, last[0]) < RESOLUTION * self.spacing:
             return last
+        if last is not None and math.dist(position, self.points[last[1]]) < self.spacing / 2:
+            return position, last[1]  # No other node can be nearer.
         distance, node = self.tree.query(position)
         if grow and distance > self.spacing:
             node = len(self.points)
@@ -82,12 +85,13 @@ class GoalGraph:
 
     def fail(self, start: int, end: int) -> None:
         """Notes that the policy did not get along an edge."""
-        self._set_failures(start, end, self.failures[self._numbers[start, end]] + 1)
+        self._set_failures(start, end, min(self.failures[self._numbers[start, end]] + 1, MAX_FAILURES))
 
     def _set_failures(self, start: int, end: int, count: int) -> None:
         number = self._numbers.setdefault((start, end), len(self.edges))
         if number == len(self.edges):
             self.edges, self.failures = np.vstack([self.edges, (start, end)]), np.append(self.failures, -1)
+            self._lengths = np.append(self._lengths, math.dist(self.points[start], self.points[end]))
         if self.failures[number] != count:
             self.failures[number] = count
             self._forget_paths()
@@ -109,37 +113,30 @@ class GoalGraph:
         return self.spacing != before
 
     def edge_costs(self) -> np.ndarray:
-        """Each edge's length, raised for its failures."""
-        return np.linalg.norm(np.subtract(*self.points[self.edges.T]), axis=1) * FAILURE_COST**self.failures
+        """Each edge's length, raised for its failures. It is infinite if the edge has been dropped."""
+        return self._lengths * PENALTIES[self.failures]
 
-    def _weighted(self, avoided: Sequence[tuple[int, int]] = ()) -> tuple[Any, Any]:
-        if self._matrices is not None and not avoided:
-            return self._matrices
-        costs = self.edge_costs()
-        np.multiply.at(costs, [self._numbers[edge] for edge in avoided], AVOIDED_COST)
-        matrix = scipy.sparse.csr_matrix(
-            (costs[self.failures < MAX_FAILURES], self.live_edges.T), (len(self.points),) * 2
-        )
-        matrices = matrix, matrix.T.tocsr()
-        if not avoided:
-            self._matrices = matrices
-        return matrices
+    def _backwards(self, costs: np.ndarray) -> Any:
+        return scipy.sparse.csr_array((costs, (self.edges[:, 1], self.edges[:, 0])), (len(self.points),) * 2)
+
+    def _matrix(self) -> Any:
+        if self._cached_matrix is None:
+            self._cached_matrix = self._backwards(self.edge_costs())
+        return self._cached_matrix
 
     def costs_from(self, node: int) -> np.ndarray:
         """The cost of the shortest path from `node` to each node."""
-        return scipy.sparse.csgraph.dijkstra(self._weighted()[0], indices=node)
+        return scipy.sparse.csgraph.dijkstra(self._matrix().T, indices=node)
 
     def paths_to(self, node: int, avoided: Sequence[tuple[int, int]] = ()) -> Paths:
         """The shortest paths to `node`. They take an `avoided` edge only to save a long way round."""
-        if node in self._paths and not avoided:
-            return self._paths[node]
-        paths = Paths(
-            *scipy.sparse.csgraph.dijkstra(self._weighted(avoided)[1], indices=node, return_predecessors=True)
-        )
-        paths.following[node] = node
-        if not avoided:
-            self._paths = {node: paths}  # A caller that keeps no state asks for the same paths at every step.
-        return paths
+        if avoided:
+            costs = self.edge_costs()
+            np.multiply.at(costs, [self._numbers[edge] for edge in avoided], AVOIDED_COST)
+            return _paths_to(node, self._backwards(costs))
+        if node not in self._paths:  # A caller that keeps no state asks for the same paths at every step.
+            self._paths = {node: _paths_to(node, self._matrix())}
+        return self._paths[node]
 
     def get_state(self) -> dict[str, Any]:
         """A copy of the graph, as plain data and arrays."""
@@ -152,3 +149,9 @@ class GoalGraph:
         graph = cls(state["points"].shape[1], state["spacing"], state["max_nodes"])
         graph._replace(*(state[name].copy() for name in ("points", "edges", "failures")))
         return graph
+
+
+def _paths_to(node: int, backwards: Any) -> Paths:
+    paths = Paths(*scipy.sparse.csgraph.dijkstra(backwards, indices=node, return_predecessors=True))
+    paths.following[node] = node
+    return paths

@@ -31,6 +31,12 @@ class Route:
     avoided: list[tuple[int, int]] = field(default_factory=list)  # the edges that have failed in this episode
     trail: list[Point] = field(default_factory=list)
 
+    def failed_edge(self, patience: int) -> tuple[int, int] | None:
+        """The edge that the policy has not got along in so many steps, if there is one."""
+        if self.waited < patience or self.furthest == self.target:
+            return None
+        return self.furthest, int(self.following[self.furthest])
+
 
 @dataclass
 class Navigator:
@@ -67,19 +73,19 @@ class Navigator:
             rewrite_copies(self.copies, observations.__getitem__)
         return observations
 
-    def waypoint(self, route: Route, goal: Point, learn: bool = False) -> Point:
-        """The point to aim at in this step. With `learn`, the graph hears of an edge that fails."""
+    def waypoint(self, route: Route, goal: Point) -> Point:
+        """The point to aim at in this step."""
         assert route.place is not None
         here = route.place[1]
         if math.dist(route.place[0], goal) < self.graph.spacing:
             route.waited = 0
-        is_stuck = route.waited >= self.patience and route.furthest != route.target
-        if is_stuck:
-            route.avoided.append(edge := (route.furthest, int(route.following[route.furthest])))
-            if learn:
-                self.graph.fail(*edge)
-        is_lost = here >= len(route.costs) or route.costs[here] == math.inf
-        if is_stuck or is_lost or not route.goal or math.dist(goal, route.goal) > self.graph.spacing / 2:
+        if failed := route.failed_edge(self.patience):
+            route.avoided.append(failed)
+        if failed or not route.goal or math.dist(goal, route.goal) > self.graph.spacing / 2:
+            self.plan(route, goal)
+        if here >= len(route.costs):  # The node is newer than the route.
+            here = route.furthest
+        elif route.costs[here] == math.inf:
             self.plan(route, goal)
         route.waited += 1
         if route.costs[here] < route.costs[route.furthest]:
