@@ -264,6 +264,7 @@ class PlanningSettings(Section):
     max_nodes: Annotated[int, Field(ge=2)] = setting(4_000, "Beyond this many nodes, the spacing is widened.")
     lookahead: Annotated[int, Field(ge=1, le=100)] = setting(2, "How many nodes ahead a waypoint lies.")
     patience: PositiveInt = setting(40, "The actions without progress after which an edge has failed.")
+    check_layout: bool = setting(True, "Stops planning if the walls are found to move between episodes.")
 
 
 class Practice(Section):

@@ -86,8 +86,12 @@ class FrontierExplorer:
         best = (known.query(starts + REACH * ways)[0] ** GREED / costs[nodes]).argmax()
         start, way = starts[best], ways[best]
         self.probed = np.vstack([self.probed, start + REACH * way])[-graph.max_nodes :]
-        # The policy stops a tolerance short of its goal, so the probe aims further.
-        return Trip(last.place, seeks_goal=seeks_goal, start=start.tolist(), end=(start + (REACH + 1) * way).tolist())
+        end = self._valid_goal(start + (REACH + 1) * way)  # It aims further, since a policy stops short of its goal.
+        return Trip(last.place, seeks_goal=seeks_goal, start=start.tolist(), end=end.tolist())
+
+    def _valid_goal(self, point: np.ndarray) -> np.ndarray:
+        """The nearest point that the policy can be given as a goal."""
+        return point
 
     def get_state(self) -> dict[str, Any]:
         """Its own state and the navigator's, as plain data and arrays."""

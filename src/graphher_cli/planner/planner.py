@@ -20,7 +20,7 @@ from graphher_cli.spaces.keys import ACHIEVED_GOAL, STEP_ACTION
 TESTED_EPISODES = 128  # Whenever the stored episodes have doubled, the layout is tested on this many of the latest.
 CHANGING_LAYOUT = (
     "The env's layout changes between episodes: some pass where others meet a wall. One graph cannot describe that, "
-    "so the run goes on without the planner. Set planner=null to do without it from the start."
+    "so the run goes on without the planner. If the walls do stay where they are, set planning.check_layout=false."
 )
 
 
@@ -56,10 +56,10 @@ def goal_tolerance(env: Any, achieved: np.ndarray, info: dict[str, Any]) -> floa
 
 def stored_episodes(store: EpisodeStore) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each episode's achieved goals and actions, oldest first."""
-    bounds = {
+    spans = {
         pair for steps in store.all_steps() for pair in zip(steps.first.tolist(), steps.last.tolist(), strict=True)
     }
-    for first, last in sorted(bounds):
+    for first, last in sorted(spans):
         rows = store.read(np.arange(first, last + 1))
         yield rows[ACHIEVED_GOAL], rows[STEP_ACTION][:-1]
 
@@ -67,20 +67,30 @@ def stored_episodes(store: EpisodeStore) -> Iterator[tuple[np.ndarray, np.ndarra
 class Planner(FrontierExplorer):
     """Guides `model`, whose graph starts with the episodes of its dataset. `PlanningSettings` describes the rest."""
 
-    def __init__(self, model: Any, spacing: float, max_nodes: int, lookahead: int, patience: int) -> None:
+    def __init__(
+        self, model: Any, spacing: float, max_nodes: int, lookahead: int, patience: int, check_layout: bool
+    ) -> None:
         graph = GoalGraph(model.observation_space[ACHIEVED_GOAL].shape[0], spacing, max_nodes)
         super().__init__(Navigator(graph, lookahead, patience), model.n_envs, model.seed)
-        self._model, model.planner = model, self
+        self._model, self._check_layout, model.planner = model, check_layout, self
         self._next_test: int | None = LEAST_EPISODES  # It is None once the layout has been found to change.
         for achieved, _ in stored_episodes(model.demonstrations.store) if model.demonstrations else ():
             graph.add_episode(achieved)
+
+    def _valid_goal(self, point: np.ndarray) -> np.ndarray:
+        space = self._model.observation_space[ACHIEVED_GOAL]
+        if space.dtype.kind == "f":
+            return point
+        if isinstance(space, spaces.MultiDiscrete):
+            return point.round().clip(space.start, space.start + space.nvec - 1)
+        return point.round().clip(getattr(space, "low", 0), getattr(space, "high", 1))
 
     def update(self, warn: Callable[[str], None]) -> None:
         """Takes in what the buffer has learnt from the last rollout, and stops planning if the layout changes."""
         buffer, graph = self._model.replay_buffer, self.navigator.graph
         self.navigator.trails.clear()  # Reports are to show the next evaluation's.
         self.navigator.copies = buffer.contract.facts.goal_copies
-        if self._next_test and self._next_test <= buffer.store.n_episodes:
+        if self._check_layout and self._next_test and self._next_test <= buffer.store.n_episodes:
             self._next_test = 2 * buffer.store.n_episodes
             episodes = list(deque(stored_episodes(buffer.store), TESTED_EPISODES))
             if isinstance(choices := self._model.action_space, spaces.Discrete):
