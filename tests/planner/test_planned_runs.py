@@ -1,13 +1,12 @@
 """Whole runs with `planner=graph`."""
 
-import json
 from pathlib import Path
 
 import gymnasium
 import numpy as np
-import onnx
+import onnxruntime
 import pytest
-from tiny_runs import FAULTY, assert_same_run, info, resume, rows, tiny, train, trained
+from tiny_runs import FAULTY, assert_same_run, info, resume, tiny, train, trained
 from toy_datasets import episodes_of, stored
 from toy_maze_envs import THREE_DOORS, Maze
 
@@ -15,6 +14,7 @@ import graphher_cli
 from graphher_cli.cli.main import exit_status
 from graphher_cli.runs.folder import RunFolder
 
+MANUAL = Path(__file__).parents[2] / "docs" / "planning.md"
 MAZE = ["env=gym", "env.id=toy_maze_envs:Maze", "env.max_episode_steps=70", "scene=null", "planner=graph"]
 MAZE += ["planning.patience=10", "eval.every=null", "eval.episodes=5", "policy.net_arch=[32,32]", "algo.batch_size=64"]
 MAZE += ["buffer.horizon=10", "+pipeline.input.select.keys=[relative_goal]"]  # So it cannot learn the walls.
@@ -60,9 +60,15 @@ def test_the_report_draws_the_routes_and_the_export_holds_the_graph(run):
     assert exit_status(["report", str(run), "out=report"]) == 0
     assert len(list(Path("report/figures").glob("*_routes.png"))) == 1
     assert exit_status(["export", str(run), "out=policy.onnx"]) == 0
-    graph = next(json.loads(one.value) for one in onnx.load("policy.onnx").metadata_props if one.key == "planner")
-    assert graph["points"] == graph_of(run)["points"].tolist()
-    assert len(graph["edges"]) == len(graph["costs"]) == int(rows(run, "metrics")[-1]["planner/edges"])
+    session, example = onnxruntime.InferenceSession("policy.onnx"), {}
+    exec(MANUAL.read_text("utf-8").split("```python")[1].split("```")[0], example)
+
+    def exported(observation):
+        waypoint = example["waypoint_finder"](session, observation["desired_goal"])(observation["achieved_goal"])
+        given = observation | {"desired_goal": waypoint.astype(np.float32)}
+        return session.run(None, {one.name: given[one.name][None] for one in session.get_inputs()})[0][0]
+
+    assert successes(lambda: exported) == 5
 
 
 @pytest.mark.slow
@@ -99,6 +105,14 @@ def test_a_run_says_so_and_does_without_if_the_layout_changes(capsys):
     trained("run", MAZE, layouts, "total_steps=5000", "n_envs=2", "eval.episodes=1")
     assert "layout changes between episodes" in capsys.readouterr().err
     assert graphher_cli.load("run").navigator is None
+
+
+@pytest.mark.slow
+def test_probes_stay_within_discrete_goals():
+    run = trained("run", ["env=bit_flip", "env.kwargs.n_bits=6", "planner=graph"], "total_steps=100", "eval.episodes=0")
+    ends = [trip["end"] for trip in RunFolder(run).load_checkpoint(print)["planner"]["trips"] if trip["end"]]
+    assert ends
+    assert set(np.ravel(ends)) <= {0, 1}
 
 
 def test_a_run_that_cannot_plan_is_refused(capsys):
