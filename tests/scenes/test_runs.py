@@ -327,3 +327,9 @@ def test_the_pusher_is_learnt_in_disguise():
     assert env.observation_space["observation"].shape == (8,)
     run = trained("run", DISGUISED, "policy.net_arch=[64,64]", "total_steps=3000", "eval.episodes=30")
     assert info(run)["last_eval"]["success_rate"] >= 0.7
+
+
+def test_a_run_on_a_completed_scene_is_extended_by_its_command_more_than_once():
+    for steps in (60, 80, 100):
+        run = trained("run", PUSHER, f"scene={{{TRUE}}}", *SHORT, f"total_steps={steps}")
+    assert "way" in RunFolder(run).read_config()["scene"]["found"]

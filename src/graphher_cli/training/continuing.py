@@ -86,7 +86,8 @@ def settings_for(folder: RunFolder, stored: Settings, draft: Draft, facts: Space
             raise _other_settings(folder, ["scene (given there, auto here)"])
         scene = Scene.checked(stored.scene) if stored.scene else None
     elif isinstance(asked, dict) and stored.scene:
-        scene = Scene.checked(merged(split_found(stored.scene)[1], scene.as_config() if scene else asked))
+        found = split_found(stored.scene)[1] | {"found": stored.scene.get("found", [])}
+        scene = Scene.checked(merged(found, scene.as_config() if scene else asked))
     return draft.with_goal(stored.env.goal).settings(facts, scene, masked=bool(stored.env.mask_actions))
 
 
