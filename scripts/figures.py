@@ -8,8 +8,11 @@ import contextlib
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
+
+from imageio_ffmpeg import get_ffmpeg_exe
 
 from graphher_cli.cli.main import exit_status
 
@@ -52,7 +55,19 @@ def push() -> None:
     film("push", "env.id=FetchPush-v4 buffer=her total_steps=8000", f"episodes=1 seed=1 {view}")
 
 
-FIGURES = {figure.__name__: figure for figure in (curves, springs, push)}
+def arms() -> None:
+    """The first episode of six Meta-World policies, side by side. `benchmarks/arms.py meta_world` trains them."""
+    films = []
+    for task in ("pick-place", "door-open", "shelf-place", "drawer-open", "bin-picking", "faucet-open"):
+        (run,) = (ROOT / "runs" / "benchmarks" / "arms" / "whole" / task).glob("seed*/")
+        view = "model=latest episodes=1 fps=50 env.kwargs.width=256 env.kwargs.height=192"
+        graphher("video", str(run), *view.split(), f"out={RUNS / task}.mp4")
+        films += ["-i", f"{RUNS / task}.mp4"]
+    grid = "xstack=inputs=6:grid=3x2,fps=12,split[a][b];[a]palettegen=96[p];[b][p]paletteuse=dither=none"
+    subprocess.run([get_ffmpeg_exe(), "-y", "-loglevel", "error", *films, "-lavfi", grid, DOCS / "arms.gif"], check=True)
+
+
+FIGURES = {figure.__name__: figure for figure in (curves, springs, push, arms)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or FIGURES:

@@ -343,8 +343,8 @@ def describe(scene: Scene, config: Mapping[str, Any]) -> dict[str, str]:
         "a mirror in x": "mirror_x" in pieces,
         "a mirror in y": "mirror_y" in pieces,
         "goals that must be held": config["buffer"].get("ends_on_success") is False,
-        "a relay": config["buffer"].get("relay"),
-        "exploring that grips the object": (config["buffer"].get("relay") or {}).get("grip_action") is not None,
+        "a relay": (relay := config["buffer"].get("relay") or {}),
+        "exploring that grips the object": relay.get("grip_action") is not None and relay.get("grip_share") != 0,
         "priority where the object moved": config["buffer"].get("priority_share"),
         "an entity graph": "entity_graph" in pieces,
     }
