@@ -219,6 +219,7 @@ def test_each_task_has_its_own_goal_and_the_same_command_extends_the_run():
     bare = Flat(goal_first=True).reset(seed=0)[0]
     assert np.array_equal(graphher_cli.load(run).controller(task="narrow")(bare), action)
     assert train(run, overrides, "total_steps=40") == 0 and info(run)["steps"] == 40
+    assert train("turning", overrides, "env.tasks.wide.goal.angles=[1]") == 2
 
 
 def test_graph_policies_are_told_the_task_and_padding_holds_the_largest():

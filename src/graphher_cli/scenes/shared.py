@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphher_cli.errors import UsageError
-from graphher_cli.scenes.scene import Scene, claims_of, flat_keys, rounded
+from graphher_cli.scenes.scene import Scene, claims_of, flat_keys, nested_keys, rounded
 
 # Without these in common, one column or action would mean two things to the networks.
 ESSENTIAL = ("keys", "vertical", "objects", "effector.position", "effector.actions", "effector.reversed_actions")
@@ -37,8 +37,8 @@ def shared_scene(scenes: Mapping[str, Scene]) -> dict[str, Any]:
                 shared[key] = _common(given)
     for key in () if is_whole else SYMMETRIES:  # A symmetry must know what to do with every column.
         shared.pop(key, None)
-    own = {name: _nested({key: one[key] for key in OWN_LENGTHS if key in one}) for name, one in claims.items()}
-    return _nested(shared) | {"tasks": own}
+    own = {name: nested_keys({key: one[key] for key in OWN_LENGTHS if key in one}) for name, one in claims.items()}
+    return nested_keys(shared) | {"tasks": own}
 
 
 def _agree(first: Any, second: Any) -> bool:
@@ -55,11 +55,3 @@ def _common(given: list[Any]) -> Any:
     if isinstance(given[0], dict):
         return dict(_common([list(one.items()) for one in given]))
     return [entry for entry in given[0] if all(entry in one for one in given)]
-
-
-def _nested(flat: dict[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
-    return nested

@@ -24,6 +24,9 @@ def check_task_options(settings: Settings) -> None:
         return
     if settings.demos.source is not None:
         raise UsageError("A dataset does not say which of env.tasks its episodes play. Drop one of the two.")
+    for name in names:
+        if turns := {"angles", "quaternion", "symmetry"} & set((settings.env.tasks[name] or {}).get("goal") or ()):
+            raise UsageError(f"env.tasks.{name}: all tasks share their inputs, so set {turns.pop()} in env.goal.")
     if TASK in settings.log.info_keys:
         raise UsageError(f"env.tasks fills the column '{TASK}' of episodes.csv. Drop it from log.info_keys.")
     if taken := set(names) & set(settings.eval.variants):
