@@ -1,0 +1,9 @@
+# @package _global_
+# MT10, from the success flag alone.
+defaults: [metaworld_her_ddpg_mlp, _self_]
+tuning: metaworld_mt10_her_ddpg_mlp
+total_steps: 200_000
+n_envs: 2 # One pass of the policy serves both.
+pass_mark: {success_rate: 0.85}
+eval: {every: 100_000, episodes: 10}
+log: {every: 10_000}
