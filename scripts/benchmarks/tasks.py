@@ -53,10 +53,10 @@ def judged(run: Path, task: str) -> np.ndarray:
     return np.mean(results, axis=0)
 
 
-def whole_set(preset: str, seeds: tuple[int, ...]) -> None:
+def whole_set(preset: str, seeds: tuple[int, ...], *more: str) -> None:
     rows = []
     for seed in seeds:
-        run, cost = trained(preset, seed, f"env={preset}", "eval.episodes=0")
+        run, cost = trained(preset, seed, f"env={preset}", "eval.episodes=0", *more)
         folder = RunFolder(run)
         scores = {task: judged(run, task) for task in folder.read_config()["env"]["tasks"]}
         weak = ", ".join(f"{task} {last:.0%}" for task, (last, _) in scores.items() if last < 0.9)
@@ -67,22 +67,22 @@ def whole_set(preset: str, seeds: tuple[int, ...]) -> None:
 
 
 def mt10() -> None:
-    whole_set("metaworld_mt10", (101, 102, 103))
+    whole_set("metaworld_mt10", (0, 1, 2))
 
 
 def mt50() -> None:
-    whole_set("metaworld_mt50", (101,))
+    whole_set("metaworld_mt50", (0,), "experiment=two_cores")
 
 
 def held_out() -> None:
     """Both arms have MT50's networks and settings, and differ only in `init_from`."""
     names = Request.parse(["env=metaworld_mt50"]).draft().env.task_names
     others, five = ([f"env.tasks.{name}=null" for name in names if (name in HELD_OUT) == held] for held in (1, 0))
-    source, _ = trained("held_out_source", 101, "env=metaworld_mt50", *others, "total_steps=1350000", "eval.episodes=0")
+    source, _ = trained("held_out_source", 0, "env=metaworld_mt50", *others, "total_steps=1350000", "eval.episodes=0")
     five += ["env=metaworld_mt50", "total_steps=200000", "eval.every=10000", "eval.episodes=20", "eval.stop_at=0.9"]
     rows = []
     for name, start in (("from_nothing", []), ("from_45", [f"init_from={source}"])):
-        best = RunFolder(trained(f"held_out_{name}", 101, *five, *start)[0]).read_info()["best_eval"]
+        best = RunFolder(trained(f"held_out_{name}", 0, *five, *start)[0]).read_info()["best_eval"]
         rate = best["success_rate"]
         rows.append([name, f"{best['step']:,}" if rate >= 0.9 else "not by 200,000", f"{rate:.0%}"])
     table(["Five held-out tasks", "Steps to 90%", "Best success"], rows)

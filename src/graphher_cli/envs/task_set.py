@@ -42,8 +42,8 @@ class TaskSet(gymnasium.Wrapper):
                 ) from None
         self.observation_space = spaces.Dict(leaves | {TASK: TaskIndex(names, type(first.observation_space).__name__)})
         for limit in ("max_nodes", "max_edges"):  # Padding must hold every task's graphs.
-            stated = [env.get_wrapper_attr(limit) if env.has_wrapper_attr(limit) else None for env in envs.values()]
-            setattr(self, limit, None if None in stated else max(stated))
+            stated = [env.get_wrapper_attr(limit) if env.has_wrapper_attr(limit) else 0 for env in envs.values()]
+            setattr(self, limit, max(stated) if all(stated) else None)
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
