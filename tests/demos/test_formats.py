@@ -201,3 +201,18 @@ def test_a_table_that_does_not_fit_is_refused_by_episode_and_key(changes, keys, 
     with pytest.raises(UsageError) as error:
         read("set.npz", make("Puck"), keys=keys)
     assert message in str(error.value)
+
+
+class FewStarts(Puck):
+    """As in OGBench's mazes, it has a few tasks, each with a start by a wall and a goal."""
+
+    def reset(self, **kwargs):
+        super().reset(**kwargs)
+        tasks = np.float32([[-0.8, -0.8, 0.8, 0.7], [0.8, 0.6, -0.8, -0.8], [0.1, 0, 0, -0.4]])
+        self.at, self.goal = (self.np_random.choice(tasks) + 0.01 * np.append(self.at, self.goal)).reshape(2, 2)
+        return self.observe(), {}
+
+
+def test_a_dataset_may_start_anywhere_although_the_env_has_few_starts():
+    npz(32)
+    assert len(read("set.npz", FewStarts())) == 32

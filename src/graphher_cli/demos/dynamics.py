@@ -128,11 +128,14 @@ def _unpredicted_columns(real: _Steps, recorded: _Steps, table: Columns) -> dict
     wrong = moving = table.in_vector & (stride > table.trembling(real.before))
     if any(np.count_nonzero(steps.rank == 2) < FEW for steps in (real, recorded)):
         return {}
-    held_out, own = _held_out_errors(real, moving), _held_out_errors(recorded, moving)
+    held_out, own, stateless = (_held_out_errors(*fit) for fit in ((real, moving), (recorded, moving), (real, None)))
+    # An env may have few starts, and a model that reads the state for no gain goes astray everywhere else.
+    needs_state = np.median(held_out, axis=0) < np.median(stateless, axis=0) / 2
+    held_out = np.where(needs_state, held_out, stateless)
     for rank in (1, 2):
         tested, alike = recorded.where(recorded.rank == rank), held_out[real.rank == rank]
         usual = np.maximum(np.quantile(held_out, 0.9, axis=0), np.quantile(alike, 0.9, axis=0))
-        predicted = _predicted(real, tested, moving)
+        predicted = np.where(needs_state, _predicted(real, tested, moving), _predicted(real, tested, None))
         errors = (tested.after - predicted) * np.where(predicted < tested.before, -1, 1)
         # Noise cancels out over episodes, so steps that are always too long or too short show even within it.
         biased = np.abs(np.median(errors, axis=0)) > max(1, MARGIN / len(errors) ** 0.5) * usual + TOLERANCE * stride
@@ -142,7 +145,7 @@ def _unpredicted_columns(real: _Steps, recorded: _Steps, table: Columns) -> dict
     return dict.fromkeys(np.flatnonzero(wrong), "does not follow from the step before")
 
 
-def _held_out_errors(steps: _Steps, moving: np.ndarray) -> np.ndarray:
+def _held_out_errors(steps: _Steps, moving: np.ndarray | None) -> np.ndarray:
     errors = np.empty_like(steps.after)
     for fold in np.unique(steps.episode % REPLAYS):
         held = steps.episode % REPLAYS == fold
@@ -150,11 +153,15 @@ def _held_out_errors(steps: _Steps, moving: np.ndarray) -> np.ndarray:
     return errors
 
 
-def _predicted(fitted: _Steps, tested: _Steps, moving: np.ndarray) -> np.ndarray:
-    """Where the tested steps end, by a ridge regression of the fitted ones' changes on their states and actions."""
-    # What a resting column does beyond the values that it was seen with is unknown.
-    before = np.where(moving, tested.before, tested.before.clip(fitted.before.min(0), fitted.before.max(0)))
-    known, asked = np.hstack([fitted.before, fitted.actions]), np.hstack([before, tested.actions])
+def _predicted(fitted: _Steps, tested: _Steps, moving: np.ndarray | None) -> np.ndarray:
+    """Where the tested steps end, by a ridge regression of the fitted ones' changes on their actions.
+
+    Given which columns are `moving`, it reads their states too.
+    """
+    known, asked = fitted.actions, tested.actions
+    if moving is not None:  # What a resting column does beyond the values that it was seen with is unknown.
+        before = np.where(moving, tested.before, tested.before.clip(fitted.before.min(0), fitted.before.max(0)))
+        known, asked = np.hstack([fitted.before, known]), np.hstack([before, asked])
     centre, scale = known.mean(0), np.where(known.std(0) > EXACT * np.abs(known).max(0), known.std(0), np.inf)
     known, asked = (known - centre) / scale, (asked - centre) / scale
     changes = fitted.after - fitted.before

@@ -56,6 +56,7 @@ def repaired(env: gymnasium.Env) -> gymnasium.Env:
         "panda_gym.envs.core": SeededPanda,
         "gym_hil.mujoco_gym_env": SeededHil,
         "ogbench.manipspace.envs.manipspace_env": SeededOgbench,
+        "ogbench.locomaze.maze": SeededGlobals,
     }
     return next((wrapper(env) for module, wrapper in seeding.items() if module in modules), env)
 
