@@ -19,6 +19,7 @@ from toy_goal_envs import Puck, make
 from graphher_cli.cli.main import exit_status
 from graphher_cli.demos import lerobot_reader, write_dataset
 from graphher_cli.demos.fitting import open_dataset
+from graphher_cli.envs.factory import make_env
 from graphher_cli.envs.goal_wrapper import GoalWrapper, Place
 from graphher_cli.errors import UsageError
 
@@ -203,16 +204,13 @@ def test_a_table_that_does_not_fit_is_refused_by_episode_and_key(changes, keys, 
     assert message in str(error.value)
 
 
-class FewStarts(Puck):
-    """As in OGBench's mazes, it has a few tasks, each with a start by a wall and a goal."""
-
-    def reset(self, **kwargs):
-        super().reset(**kwargs)
-        tasks = np.float32([[-0.8, -0.8, 0.8, 0.7], [0.8, 0.6, -0.8, -0.8], [0.1, 0, 0, -0.4]])
-        self.at, self.goal = (self.np_random.choice(tasks) + 0.01 * np.append(self.at, self.goal)).reshape(2, 2)
-        return self.observe(), {}
-
-
-def test_a_dataset_may_start_anywhere_although_the_env_has_few_starts():
-    npz(32)
-    assert len(read("set.npz", FewStarts())) == 32
+def test_a_dataset_may_start_anywhere_in_a_maze_that_has_few_starts():
+    pytest.importorskip("ogbench")
+    env, rng, frames = make_env("ogbench:pointmaze-giant-v0"), np.random.default_rng(0), []
+    for seed, cell in enumerate(rng.choice(np.argwhere(env.unwrapped.maze_map == 0), 32)):
+        observation, _ = env.reset(seed=seed, options={"task_info": {"init_ij": cell, "goal_ij": (1, 1)}})
+        for step, action in enumerate(rng.normal(rng.choice([-1, 0, 1], 2), 0.5, (14, 2)).clip(-1, 1)):
+            frames.append((observation, action, step == 13))
+            observation = env.step(action)[0]
+    np.savez("set.npz", **dict(zip(("observations", "actions", "terminals"), zip(*frames, strict=True), strict=True)))
+    assert len(read("set.npz", GoalWrapper(env, Place(), Place(info="goal"), 1.0))) == 32

@@ -21,11 +21,11 @@ from graphher_cli.runs.folder import RunFolder
 @pytest.mark.slow
 def test_random_play_teaches_the_task_without_a_step_and_going_online_keeps_it(monkeypatch, capsys):
     stored("set", env := make("Puck"), episodes_of(env, count=60))
-    task = ["env=gym", "env.id=toy_goal_envs:Puck-v0", "scene=null", "policy.net_arch=[32,32]", "algo.batch_size=64"]
+    task = ["env=gym", "env.id=toy_goal_envs:Puck-v0", "policy.net_arch=[32,32]", "algo.batch_size=64"]
     run = trained("run", task, "demos.source=set", "offline.updates=1000", "eval.every=500", "log.every=500")
     assert RunFolder(run).read_config()["algo"]["name"] == "iql"
     assert (info(run)["steps"], info(run)["offline_updates"], rows(run, "episodes")) == (0, 1000, [])
-    assert info(run)["last_eval"]["success_rate"] >= 0.9
+    assert info(run)["last_eval"]["success_rate"] >= 0.9 and info(run)["scene_steps"] == 0
     assert [row["step"] for row in rows(run, "metrics") if row["eval/return"]] == ["500", "1000"]
 
     monkeypatch.setattr(figures, "write_figures", lambda *_: {})

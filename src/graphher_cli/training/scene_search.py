@@ -113,6 +113,8 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
         )
     try:
         scene = dataset and _demonstrated_scene(dataset, trials, reward)
+        if scene is None and not given and config["offline"]["updates"]:
+            raise NoScene("the dataset shows none, and an offline run makes no trials. You may declare one")
         # Demonstrations use every joint freely, so their actions cannot be narrowed to a few mixtures.
         scene = scene or find_scene(trials, reward, _box(given), dataset is None and "mixing" not in given)
     except Exception as error:
