@@ -13,7 +13,7 @@ GOAL = "env.goal={achieved:[2,3,4],desired:{info:goal_pose},angles:[2]}"
 CONTROLS = {
     # These are the values that follow from five levels, so that only the reward differs.
     "one tolerance": [
-        *("env.goal.levels=1", "env.goal.tolerance=0.617", "env.goal.reward=tolerance", "buffer.jitter_share=0.5"),
+        *("env.goal.levels=1", "env.goal.tolerance=0.618", "env.goal.reward=tolerance", "buffer.jitter_share=0.5"),
         "scene={tolerance:16.7}",
     ],
     "no jitter": ["buffer.jitter_share=0"],
