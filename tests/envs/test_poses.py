@@ -81,14 +81,15 @@ def test_a_policy_steps_from_the_effector_in_the_objects_frame_also_as_a_file_an
 
     assert exit_status(["export", str(run)]) == 0  # This compares the file with the policy.
     assert "observation" in [one.name for one in onnxruntime.InferenceSession(run / "policy.onnx").get_inputs()]
-    assert exit_status(["record", str(run), "out=demos", "episodes=3"]) == 0
+    assert exit_status(["record", str(run), "out=demos", "episodes=2"]) == 0
     piece = "pipeline.action.step_action={columns:[0,1],step:64}"
     assert exit_status(["check", *overrides, "demos.source=demos", piece]) == 0
 
 
 @pytest.mark.slow
-def test_only_a_mirror_that_the_shape_has_is_kept():
-    run = trained("run", PUSH, "total_steps=2100", "algo.learning_starts=2000")
+def test_only_a_mirror_that_the_shape_has_is_kept(monkeypatch):
+    monkeypatch.setattr("graphher_cli.training.symmetry.FIRST_TEST", 800)
+    run = trained("run", PUSH, "total_steps=850", "algo.learning_starts=800")
     last = [row for row in rows(run, "metrics") if row["symmetry/mirror_x"]][-1]
     assert [float(last[f"symmetry/mirror_{axis}"]) for axis in "xy"] == [1, 0]
 

@@ -145,8 +145,8 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
         targets, steps = (None, 0) if written["pipeline"]["action"] or planned.demos.source else step_action(env)
         draft = draft.with_step_action(targets)
         written = draft.chosen(plan.facts)
-        if declared is None:
-            search = search_scene(written, view)
+        if declared is None:  # A dataset that was fitted to the view would lack its angles.
+            search = search_scene(written if view is env else written | {"demos": None}, view)
         else:
             search = check_declared(declared, written, view, plan.scene.is_final)
         search = search._replace(steps=search.steps + steps, trials=recorder.trials(search.actions))
