@@ -138,6 +138,22 @@ def finding() -> None:
     table(["The search", "Right", "Steps", "Action repeat", "Mean CPU time"], rows)
 
 
+def other_tasks() -> None:
+    """The search on each of Meta-World's other tasks, once."""
+    from metaworld import ALL_V3_ENVIRONMENTS
+
+    outcomes, steps = dict[str, list[str]](), []
+    for task in sorted(set(ALL_V3_ENVIRONMENTS) - {f"{task}-v3" for task in META_WORLD}):
+        with build_env(Request.parse([*BY_ID, f"+env.kwargs.env_name={task}"]).draft().env, 0) as env:
+            trials, outcome = Trials(AdaptedEnv(env), ["observation"], SEARCH_SEEDS[0]), "no scene"
+            with contextlib.suppress(NoScene):
+                outcome = "right" if is_right(find_scene(trials, None), SAWYER, None) else "wrong"
+        outcomes.setdefault(outcome, []).append(task)
+        steps.append(trials.n_steps)
+    table(["Outcome", "Count", "Tasks"], [[name, len(tasks), ", ".join(tasks)] for name, tasks in outcomes.items()])
+    print(f"{min(steps):,}–{max(steps):,} steps")
+
+
 def joints_push() -> None:
     to_ninety("joints_push", PANDA("PushJoints"), range(5000, 15_000, 1500), range(1, 4))
 
@@ -181,6 +197,6 @@ def nothing_to_push() -> None:
 
 if __name__ == "__main__":
     run_parts(
-        __doc__, finding, panda_push, panda_pick, fetch_push, fetch_pick, pusher, disguised, joints_push, joints_pick,
-        panda_slide, fetch_slide, nothing_to_push,
+        __doc__, finding, other_tasks, panda_push, panda_pick, fetch_push, fetch_pick, pusher, disguised, joints_push,
+        joints_pick, panda_slide, fetch_slide, nothing_to_push,
     )  # fmt: skip

@@ -24,6 +24,7 @@ from graphher_cli.pipelines import Call, build_pipeline
 from graphher_cli.reports.grouping import group_runs
 from graphher_cli.reports.reading import read_runs
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.scenes.scene import split_found
 from graphher_cli.training.checks import check
 
 PUSHER = ("env=gym", "env.id=scene_envs:Pusher-v0", "buffer=her")
@@ -104,6 +105,7 @@ def test_a_partly_declared_scene_is_completed_and_keeps_what_was_declared():
     assert "effector.stride" in named["found"] and "effector.position" not in named["found"]
     adjusted = settings(*PUSHER, "scene.play=false", "scene.mirrors.x=null")
     assert adjusted.scene["mirrors"] == {"x": None, "y": 500} and not adjusted.algo.options().get("play")
+    assert split_found(adjusted.scene)[0] == {"play": False, "mirrors": {"x": None}}
 
 
 def test_a_true_declaration_stands_even_if_the_object_never_moves():

@@ -49,7 +49,7 @@ def checked_scene(scene: Scene, trials: Trials, reward: Reward | None, box: Box 
 
 def completed_by(given: dict[str, Any], found: Scene, wanted: set[str] | None = None) -> Scene:
     """The scene of the `given` keys, with those of `found` that are `wanted` and that clash with none of them."""
-    own, new, roles = flat_keys(given), flat_keys(found.as_config()), dict[str, list[int]]()
+    own, new, roles = flat_keys(given, "mirrors"), flat_keys(found.as_config(), "mirrors"), dict[str, list[int]]()
     for name, columns in found.roles():
         roles.setdefault(name, []).extend(columns)
     base = Scene.checked(nested_keys({"effector.position": found.effector.position} | own))
@@ -60,8 +60,6 @@ def completed_by(given: dict[str, Any], found: Scene, wanted: set[str] | None = 
     clashes |= {key for keys in TOGETHER if keys & own.keys() for key in keys}
     clashes |= {"gripper.closes"} if own.get("gripper.action", found.gripper.action) != found.gripper.action else set()
     added = {key: value for key, value in new.items() if key in (wanted or new) and key not in clashes | own.keys()}
-    if "mirrors" in own and wanted is None:
-        own["mirrors"] = new.get("mirrors", {}) | own["mirrors"]
     return Scene.checked(nested_keys(added | own | {"found": sorted(added.keys() - {"found_in", "in_demonstrations"})}))
 
 

@@ -68,8 +68,8 @@ class ColumnRoles:
 
     def _copy_of(self, vector: np.ndarray) -> list[int] | None:
         """The columns that hold (steps, axes) `vector` in some units, if every axis has one."""
-        # An axis along which it never moved is matched by its value, and on a hinge all axes are alike.
-        equal = np.abs(self.values[:, :, None] - vector[:, None]).max(0) < EXACT * self.stride
+        # Values tell where correlations cannot: along an axis that shows only noise, or on a hinge.
+        equal = np.abs(self.values[:, :, None] - vector[:, None]).mean(0) < SLIGHT**2 * self.stride
         likeness = (correlation(self.values, vector) ** 2 + equal) * self.free[:, None]
         columns = likeness.argmax(0).tolist()
         if likeness.max(0).min() < 1 - EXACT or len(set(columns)) < len(columns):

@@ -11,7 +11,7 @@ from graphher_cli.scenes.scene import Scene, claims_of, flat_keys, nested_keys, 
 # Without these in common, one column or action would mean two things to the networks.
 ESSENTIAL = ("keys", "vertical", "objects", "effector.position", "effector.actions", "effector.reversed_actions")
 UNITS = ("scale", "shift")
-LENGTHS = ("tolerance", "way", "effector.tip", "effector.stride", "effector.lag", "object.reach")
+LENGTHS = ("tolerance", "way", "mixing", "effector.tip", "effector.stride", "effector.lag", "object.reach")
 OWN_LENGTHS = ("tolerance", "effector.tip", "object.reach")  # Each task keeps these under `tasks`.
 SEEN_IN_ANY = ("hold", "gripper.action", "gripper.closes")  # A task may give no occasion to show these.
 SYMMETRIES = ("mirrors", "anywhere", "frame")
