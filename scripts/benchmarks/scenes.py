@@ -24,7 +24,7 @@ from scene_envs import Disguised
 
 SEEDS = range(5)
 PICK_SEEDS = range(5, 10)  # Lower ones helped to choose how the fingers explore.
-SEARCH_SEEDS = range(200, 205)
+SEARCH_SEEDS = range(300, 305)  # Lower ones helped to build the search.
 PANDA = "panda_gym:Panda{}-v3".format
 
 

@@ -22,7 +22,8 @@ class Findings:
         self.untouched = (moving.cumsum() == moving.cumsum()[first]) & (steps.age > 0)  # before the trial's first move
         height = np.delete(steps.after.object - steps.after.object[first], scene.plane, axis=1).sum(1)
         together = norm(steps.change.object - self.motion) < CLEAR * norm(self.motion)
-        self.lifted = (height > effector.stride) & together & moving
+        is_held = norm((steps.after.object - self.position)[:, scene.plane]) < effector.stride  # A lever is hooked.
+        self.lifted = (height > effector.stride) & together & is_held & moving
 
     @cached_property
     def with_object(self) -> np.ndarray:
