@@ -15,7 +15,7 @@ from graphher_cli.training import symmetry
 # Short episodes of random steps show a flaw as well as a policy's do, and cost little.
 QUICK = "policy.net_arch=[8] algo.batch_size=8 algo.learning_starts=1900 algo.gradient_steps=2 total_steps=2100"
 QUICK = (*QUICK.split(), "eval.episodes=1", "eval.every=2100", "log.every=100")
-SCENE = "scene={tolerance:40,effector:{position:[0,1],actions:[0,1]},mirrors:{x:500,y:500},anywhere:true}"
+SCENE = "scene={tolerance:40,effector:{position:[0,1],actions:[0,1]},mirrors:{x:500,y:500},anywhere:true,play:false}"
 FLAWED = (
     "env.id=scene_envs:Flawed-v0",
     "env.max_episode_steps=15",
@@ -64,7 +64,7 @@ def test_a_hole_ends_the_symmetries_that_it_breaks(hole_run):
     ("flaw", "broken"),
     [
         ("wind", {"withheld_heading", "mirror_x"}),
-        ("wall", {"withheld_place", "mirror_x"}),
+        ("wall", {"withheld_place", "withheld_heading", "mirror_x"}),  # It blocks one direction only.
         ("toll", {"withheld_place", "mirror_x"}),
     ],
 )

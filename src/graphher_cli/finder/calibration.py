@@ -31,7 +31,7 @@ class Calibration:
         """Holds each action both ways. One that comes to a stop, unlike its opposite, may press on the table."""
         ways, speeds = np.eye(self.trials.n_actions)[self.actions], []
         for way, column in zip(ways := np.vstack([ways, -ways]), self.columns * 2, strict=True):
-            *_, before, after = follow(self.trials, [way] * 2 * PULSE * self.repeat)
+            *_, before, after = follow(self.trials, [np.tile(way, (2 * PULSE * self.repeat, 1))] * TRIES)
             speeds.append(abs(after.columns[column] - before.columns[column]) / self.speeds[column] + EXACT)
         ways = ways[np.argsort(np.divide(speeds, np.roll(speeds, 3)))]
         # Even the right way misses in most sweeps, so the likeliest gets every other turn, and the first two.

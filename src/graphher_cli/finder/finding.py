@@ -45,7 +45,8 @@ class Search:
         """Plays a trial for each action, which holds it with each of `signs` in turn, and lists the candidates."""
         first = len(self.trials.played)
         for action in np.diag(amplitudes):
-            follow(self.trials, [sign * action for sign in signs for _ in range(PULSE)], steering)
+            plan = np.outer(np.repeat(signs, PULSE), action)
+            follow(self.trials, [plan, -plan, plan], steering)
         steps, self.probes = self.trials.steps(), self.trials.steps(first)
         # An object that rocks or is pushed does not follow one action along one axis, and another along the next.
         gain, _, explained = fit_response(self.probes, self.probes.change.object)

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphher_cli.finder.effector import Candidate
 from graphher_cli.finder.fitting import norm
-from graphher_cli.finder.limits import CLEAR, NEAR, SHIFT, TRIES
+from graphher_cli.finder.limits import CLEAR, NEAR, SHIFT
 from graphher_cli.finder.steps import State, Trials
 from graphher_cli.scenes.controller import Controller, Parameters
 
@@ -65,10 +65,10 @@ class Steering:
         self.trials.run(actions, scene.action_repeat)
 
 
-def follow(trials: Trials, plan: Sequence[np.ndarray], steering: Steering | None = None) -> list[State]:
-    """Plays a fixed plan. An episode that starts at its goal may end at once, and is then played again."""
-    for _ in range(TRIES):
-        states = trials.run(lambda seen: (steering.bounded(action, seen) if steering else action for action in plan))
+def follow(trials: Trials, plans: Sequence[np.ndarray], steering: Steering | None = None) -> list[State]:
+    """Plays the first of some (steps, actions) plans whose episode lasts. One may end at its goal, or in a hole."""
+    for plan in plans:
+        states = trials.run(lambda seen: (steering.bounded(a, seen) if steering else a for a in plan))  # noqa: B023
         if len(states) > len(plan) * CLEAR or trials.spent:
             break
     return states
