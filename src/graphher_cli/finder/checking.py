@@ -103,7 +103,8 @@ def refutations(scene: Scene, findings: Findings, best: Findings, reward: Reward
     if (lifter := findings.lifter) and lifter.action == gripper.action:
         if "closes" in gripper.model_fields_set and lifter.closes != gripper.closes:
             yield "gripper.closes", f"the object was lifted with action {lifter.action} at {lifter.closes:+}"
-    elif gripper.position and gripper.action not in [None, *(one.action for one in findings.fingers)]:
+    elif gripper.action is not None and (lifter or gripper.action in (seen.actions or ())):
+        # Fingers that merely fail to move show nothing, since they may be pressed against an obstacle.
         yield "gripper.action", f"action {gripper.action} does not work the fingers"
     if reward and scene.hold and (paid := reward(goal, goal)):
         yield "hold", f"staying at the goal pays {paid:g} a step, so it is not the same as ending there"
