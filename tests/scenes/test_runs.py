@@ -232,6 +232,8 @@ def test_no_scene_is_looked_for_when_it_is_off_or_the_config_picks_its_own_colum
         (TRUE + ",object:{position:[2]}", "scene.object.position has 1 entries"),
         (TRUE + ",object:{jaw:2}", "Did you mean 'yaw'"),
         (TRUE + ",keys:[state]", "scene.keys names 'state'"),
+        ("play:{low:[0,0,0]}", "need 2 values each"),
+        (TRUE + ",play:{low:[0,0],high:[1]}", "need 2 values each"),
         ("tolerence:40", "Did you mean 'tolerance'"),
     ],
 )

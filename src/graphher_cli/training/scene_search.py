@@ -106,7 +106,7 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
         reward = reward_of(config, env, trials, many=layout is not None)
     except Exception as error:  # The run's own checks explain an env's faults better.
         return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
-    demos = DemoSettings.checked(config.get("demos") or {}, "demos.")
+    demos, box = DemoSettings.checked(config.get("demos") or {}, "demos."), _box(given, trials)
     if demos.source is not None:
         dataset = fit_dataset(
             demos.source, env, trials.env.get_wrapper_attr("interface"), demos.clip_actions, demos.keys
@@ -116,7 +116,7 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
         if scene is None and not given and config["offline"]["updates"]:
             raise NoScene("the dataset shows none, and an offline run makes no trials. You may declare one")
         # Demonstrations use every joint freely, so their actions cannot be narrowed to a few mixtures.
-        scene = scene or find_scene(trials, reward, _box(given), dataset is None and "mixing" not in given)
+        scene = scene or find_scene(trials, reward, box, dataset is None and "mixing" not in given)
     except Exception as error:
         return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
     if layout is not None:
@@ -127,11 +127,16 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
     return SceneSearch(scene, trials.n_steps, dataset=dataset, actions=[actions for _, actions in trials.played])
 
 
-def _box(scene: Config) -> np.ndarray | None:
-    """The bounds that `scene.play` sets on the effector's position, which the trials keep as well."""
-    play = scene.get("play")
-    low, high = (play.get("low"), play.get("high")) if isinstance(play, dict) else (None, None)
-    return np.array(np.broadcast_arrays(low or -np.inf, high or np.inf)) if low or high else None
+def _box(scene: Config, trials: Trials) -> np.ndarray | None:
+    """The effector's lowest and highest position, if `scene.play` sets bounds on its fingertips."""
+    play, size = scene.get("play"), spaces.flatdim(trials.env.observation_space[ACHIEVED_GOAL])  # type: ignore[index]
+    if not isinstance(play, dict) or not (play.get("low") or play.get("high")):
+        return None
+    try:
+        box = np.array([play.get("low") or [-np.inf] * size, play.get("high") or [np.inf] * size], float)
+        return box.reshape(2, size) - (flat_keys(scene).get("effector.tip") or 0)
+    except (TypeError, ValueError):
+        raise UsageError(f"scene.play.low and high need {size} values each, the lower ones in low.") from None
 
 
 @contextlib.contextmanager
@@ -173,7 +178,7 @@ def check_declared(scene: Scene, config: Config, env: gymnasium.Env, is_final: b
     with _refusing_declaration():
         trials = _trials_of(scene, config, env)
         reward = reward_of(config, env, trials, many=scene.objects is not None)
-        scene = checked_scene(scene, trials, reward, _box(scene.as_config()), not (is_final or scene.objects))
+        scene = checked_scene(scene, trials, reward, _box(scene.as_config(), trials), not (is_final or scene.objects))
     return SceneSearch(scene, trials.n_steps, actions=[actions for _, actions in trials.played])
 
 
