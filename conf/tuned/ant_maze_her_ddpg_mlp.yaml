@@ -2,10 +2,10 @@
 # An ant that sees its waypoint from its own body, and nothing of where it is.
 # The observation holds the height, the torso's quaternion (1-4), the joints, the velocity (13-15), and forces from 27.
 tuning: ant_maze_her_ddpg_mlp
-total_steps: 100_000
+total_steps: 80_000
 n_envs: 4
 pass_mark: {success_rate: 0.5}
-eval: {every: 50_000, episodes: 10}
+eval: {every: 40_000, episodes: 10}
 env: {action_repeat: 2, training_episode_steps: 240} # An ant on its back learns little.
 planning: {spacing: 0.8, patience: 60} # The walls are 4 thick.
 policy: {net_arch: [128, 128, 128], actor_averaging: 0.01}

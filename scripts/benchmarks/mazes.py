@@ -113,7 +113,7 @@ def giant() -> None:
 
 def ant() -> None:
     make = partial(make_env, "AntMaze_UMaze-v5")
-    compare("ant_maze", make, ["env=ant_maze"], [100_000], 0.5, episodes=50, seeds=SEEDS[:1])
+    compare("ant_maze", make, ["env=ant_maze"], [80_000], 0.5, episodes=50, seeds=SEEDS[:1])
 
 
 def planning_time() -> None:
