@@ -52,12 +52,13 @@ class Navigator:
         """A batch with waypoints as its goals. It keeps each row's route in `state`, and never changes the graph."""
         if not len(self.graph.points):
             return observations
-        routes = state[ROUTES] = list(state.get(ROUTES) or [None] * len(starts))
+        routes = state[ROUTES] = dict(state.get(ROUTES, {}))
         waypoints = []
         for row, (position, goal) in enumerate(positions_and_goals(observations)):
-            if starts[row] or routes[row] is None:
+            if starts[row] or row not in routes:
                 routes[row] = Route()
-                self.trails += [routes[row].trail] * (len(self.trails) < KEPT_TRAILS)
+                if len(self.trails) < KEPT_TRAILS:
+                    self.trails.append(routes[row].trail)
             route = routes[row]
             last, route.place = route.place, self.graph.locate(position, route.place)
             if route.place is not last and len(route.trail) < TRAIL_LENGTH:
@@ -130,7 +131,7 @@ class Navigator:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         """The navigator that `get_state` described, without its trails."""
-        return cls(**state | {"graph": GoalGraph.from_state(state["graph"]), "trails": []})
+        return cls(GoalGraph.from_state(state["graph"]), state["lookahead"], state["patience"], state["copies"])
 
 
 def positions_and_goals(observations: Arrays) -> Any:
