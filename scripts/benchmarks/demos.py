@@ -23,7 +23,7 @@ from graphher_cli.envs.factory import make_env
 sys.path.append(str(ROOT / "tests"))
 from cube_controller import TowerBuilder
 
-SEEDS = range(1, 4)
+SEEDS = range(1, 4)  # Cloning was tuned on seed 0.
 DATASETS = RUNS / "datasets"
 FETCH = "FetchPickAndPlace-v4"
 ARRAY_BYTES = 10**6 * (25 + 3 + 3 + 4 + 1) * 4  # of 1M steps' observations, goals, actions and rewards in float32
@@ -119,7 +119,7 @@ def success_at(runs: Sequence[Ours], checks: Sequence[int]) -> None:
 
 
 def scripted() -> None:
-    success_at(fetch_runs("demos_scripted", "scripted"), [1, 2500])
+    to_ninety(fetch_runs("demos_scripted", "scripted"), range(2500, 15_001, 2500))
 
 
 def pausing() -> None:
@@ -148,7 +148,7 @@ def round_trip() -> None:
 
 # Each runs in a process of its own, and prints its seconds and its peak memory.
 MEASURED = """
-import resource, sys, time
+import sys, time
 import minari, ogbench, pyarrow.parquet
 from graphher_cli.training import checks, demonstrations
 
@@ -175,7 +175,8 @@ else:
     with tempfile.TemporaryDirectory() as run:
         short = ["total_steps=50", "eval.episodes=0", "demos.pretrain_updates=10"]
         graphher_cli.train([*task.split(), *short, f"demos.source={source}", f"run_dir={run}"])
-print(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+# Unlike ru_maxrss, this peak does not start at the parent's.
+print(seconds, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024)
 """
 
 

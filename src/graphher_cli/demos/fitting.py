@@ -133,12 +133,13 @@ def _rewarded(dataset: Dataset, env: gymnasium.Env) -> Dataset:
 
     def rewarded(episode: RawEpisode) -> RawEpisode:
         achieved, desired = (episode.observations[key,] for key in GOAL_KEYS)
-        infos = unpack_infos(episode.infos, len(achieved) - 1) if episode.infos else [{}]
-        query = Query(Goals(achieved[1:]), Goals(desired[:-1]), np.resize(np.array(infos), len(achieved) - 1))
+        length = len(achieved) - 1
+        infos = np.array(unpack_infos(episode.infos, length)) if episode.infos else np.full(length, {})
+        query = Query(Goals(achieved[1:]), Goals(desired[:-1]), infos)
         try:
             if calls.facts.episodes < SAMPLED_EPISODES:  # Some steps show whether the function takes batches.
                 calls.facts.episodes += 1
-                calls.inspect(query.take(np.linspace(0, len(achieved) - 2, 4).astype(int)), np.zeros(4))
+                calls.inspect(query.take(np.linspace(0, length - 1, 4).astype(int)), np.zeros(4))
             return episode._replace(rewards=calls.rewards(query))
         except Exception as error:
             raise Misfit(f"it has no rewards, and the env cannot compute them ({brief(error)}). Add them.") from error

@@ -127,6 +127,8 @@ def _infos(episode: Episode, needed: Iterable[str], flag: str | None = None) -> 
 def reward_check(dataset: Dataset, interface: EnvInterface, env: gymnasium.Env) -> Check | None:
     """Holds episodes to the env's `compute_reward`, if it has one that explains the env's own steps."""
     # Replayed from another start, an absolute target may be beyond the policy's step.
+    if not dataset.has_rewards:  # That function has given them.
+        return None
     real = list(read_episodes(dataset.of(dataset.env_episodes), interface, with_actions=False))
     # An env piece may change the goals, or be what names them.
     for piped, space in ((False, interface.codec.space), (True, interface.observation_space)):
