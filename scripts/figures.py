@@ -64,7 +64,9 @@ def arms() -> None:
         graphher("video", str(run), *view.split(), f"out={RUNS / task}.mp4")
         films += ["-i", f"{RUNS / task}.mp4"]
     grid = "xstack=inputs=6:grid=3x2,fps=12,split[a][b];[a]palettegen=96[p];[b][p]paletteuse=dither=none"
-    subprocess.run([get_ffmpeg_exe(), "-y", "-loglevel", "error", *films, "-lavfi", grid, DOCS / "arms.gif"], check=True)
+    subprocess.run(
+        [get_ffmpeg_exe(), "-y", "-loglevel", "error", *films, "-lavfi", grid, DOCS / "arms.gif"], check=True
+    )
 
 
 FIGURES = {figure.__name__: figure for figure in (curves, springs, push, arms)}

@@ -22,8 +22,7 @@ from graphher_cli.scenes.scene import Scene
 sys.path.append(str(ROOT / "tests"))  # for scene_envs
 from scene_envs import Disguised
 
-SEEDS = range(5)
-PICK_SEEDS = range(5, 10)  # Lower ones helped to choose how the fingers explore.
+SEEDS = (11, 12, 13)
 SEARCH_SEEDS = range(300, 305)  # Lower ones helped to build the search.
 PANDA = "panda_gym:Panda{}-v3".format
 
@@ -46,28 +45,28 @@ def to_ninety(name: str, env_id: str, checks: range, seeds: Sequence[int] = SEED
 
 
 def panda_push() -> None:
-    to_ninety("panda_push", PANDA("Push"), range(3500, 15_000, 1000))
+    to_ninety("panda_push", PANDA("Push"), range(2500, 15_000, 1000))
 
 
 def panda_pick() -> None:
-    to_ninety("panda_pick", PANDA("PickAndPlace"), range(4500, 30_000, 2500), PICK_SEEDS)
+    to_ninety("panda_pick", PANDA("PickAndPlace"), range(3000, 30_000, 1500))
 
 
 def fetch_push() -> None:
-    to_ninety("fetch_push", "FetchPush-v4", range(2500, 15_000, 1000))
+    to_ninety("fetch_push", "FetchPush-v4", range(1500, 15_000, 1000))
 
 
 def fetch_pick() -> None:
-    to_ninety("fetch_pick", "FetchPickAndPlace-v4", range(4500, 30_000, 2500), PICK_SEEDS)
+    to_ninety("fetch_pick", "FetchPickAndPlace-v4", range(3000, 30_000, 1500))
 
 
 def pusher() -> None:
-    to_ninety("pusher", "scene_envs:Pusher-v0", range(1500, 15_000, 1000), range(3))
+    to_ninety("pusher", "scene_envs:Pusher-v0", range(1500, 15_000, 1000))
 
 
 def disguised() -> None:
-    to_ninety("disguised_panda_push", PANDA("Push"), range(3500, 15_000, 1000))
-    to_ninety("disguised_fetch_push", "FetchPush-v4", range(2500, 15_000, 1000), range(3))
+    to_ninety("disguised_panda_push", PANDA("Push"), range(2500, 15_000, 1000))
+    to_ninety("disguised_fetch_push", "FetchPush-v4", range(1500, 15_000, 1000))
 
 
 class Truth(NamedTuple):
