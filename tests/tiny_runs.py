@@ -84,9 +84,14 @@ def assert_same_run(run, other):
     assert all(info(run)[key] == info(other)[key] for key in ("steps", "outcomes", "last_eval", "best_eval"))
 
 
-def assert_logs_agree(run):
-    """Each interval counts exactly the episodes that ended in it, and no step is logged twice."""
+def assert_logs_agree(run, closed=()):
+    """Each interval counts exactly the episodes that ended in it, and no step is logged twice.
+
+    The episodes at the indices `closed` were cut short on resuming, after the row of their step had been written.
+    """
     episodes, start = rows(run, "episodes"), 0
+    for index in closed:
+        episodes[index]["step"] = int(episodes[index]["step"]) + 1
     for row in rows(run, "metrics"):
         assert int(row["step"]) > start
         ended = [episode for episode in episodes if start < int(episode["step"]) <= int(row["step"])]

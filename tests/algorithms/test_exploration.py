@@ -26,7 +26,7 @@ def fingers(batch=BATCH, step=0, **relay):
 def test_the_helper_task_is_set_only_while_the_effector_is_far_from_the_object():
     task = explorer(guide_share=1).task(BATCH)
     assert [task[key][:, 0].tolist() for key in ("helper", "achieved_goal", "desired_goal")] == [[1, 0], [0, 2], [2, 9]]
-    assert not explorer(guide_share=0).task(BATCH)["helper"].any()
+    assert "helper" not in explorer(guide_share=0).task(BATCH)
 
 
 def test_an_effector_that_is_to_release_its_placed_object_is_left_alone():

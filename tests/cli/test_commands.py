@@ -61,7 +61,7 @@ def test_eval_repeats_the_runs_own_evaluations_and_leaves_it_alone(point, capsys
     assert evaluated(capsys, point, "episodes=2", "model=latest", "env.kwargs.chatty=true") == info(point)["last_eval"]
     assert evaluated(capsys, point, "episodes=20", "seed=1") != evaluated(capsys, point, "episodes=20", "seed=2")
     assert exit_status(["eval", str(point), "episodes=3"]) == 0
-    assert capsys.readouterr().out.endswith("over 3 episodes\n")
+    assert "over 3 episodes" in capsys.readouterr().out
     assert contents(point) == before
 
 

@@ -38,7 +38,7 @@ def offers(line):
         ("train --m", ["--multirun "]),
         ("train --cfg j", ["job "]),
         ("eval run --j", ["--json "]),
-        ("export run ", ["model=", "out="]),
+        ("export run ", ["bare=", "model=", "out=", "task="]),
         ("video 'a run' model=l", ["model=latest "]),
         ("report runs th", ["threshold="]),
         # Nothing, so that bash completes file names.

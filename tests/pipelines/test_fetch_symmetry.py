@@ -37,7 +37,7 @@ class Twins:
     def reset(self, seed):
         for env in (self.twin, self.env):
             observation = env.reset(seed=seed)[0]["observation"]
-            for _ in range(3):  # on to the mirror's plane: FetchPush starts 2 cm from it
+            for _ in range(6):  # on to the mirror's plane: FetchPush starts 2 cm from it
                 action = np.append(20 * (self.flip < 0) * (self.mirror.centre - observation[:3]), 0)
                 observation = env.step(action)[0]["observation"]
         return observation

@@ -18,6 +18,7 @@ from graphher_cli.envs.factory import make_env
 from graphher_cli.runs.migrations import Remnant
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+STARTS = pickle.loads((FIXTURES / "da768c8" / "starts.pkl").read_bytes())
 SPRINGS = {"id": "graphher/SpringNetwork-v0", "kwargs": {"n_nodes": 3}, "adapter": {"max_nodes": 4, "max_edges": 16}}
 # The later release's expected.json names its algorithms and envs itself.
 FIRST_MODELS = {
@@ -49,7 +50,8 @@ def test_a_stored_zip_and_buffer_give_what_they_gave_and_go_on_learning(name):
     stock, _, algorithm = expected["algorithm"].rpartition(".")
     env = build_env(expected["env"])
     model = getattr(sb3 if stock else algorithms, algorithm).load(FIXTURES / name, env, device="cpu")
-    action, _ = model.predict(env.reset(seed=0)[0], deterministic=True)
+    start = STARTS.get(expected["env"]["id"], env.reset(seed=0))[0]
+    action, _ = model.predict(start, deterministic=True)
     np.testing.assert_allclose(action, expected["action"], atol=1e-4)
     if "size" in expected:
         model.load_replay_buffer(FIXTURES / f"{name}_buffer.pkl", truncate_last_traj=False)

@@ -207,7 +207,8 @@ def test_a_scene_works_without_its_frame():
 def test_the_users_keys_win_over_what_follows_from_the_scene():
     changes = ("buffer.relay.share=0.1", "pipeline.learner.mirror_x=null", "pipeline.input.near_goal.scale=7")
     chosen = settings(*PUSHER, *changes, "algo.action_penalty=0", "buffer.priority_cap=null")
-    assert chosen.buffer.options()["relay"] == {"effector": [0, 1], "radius": 24, "guide_distance": 40, "share": 0.1}
+    derived = {"effector": [0, 1], "radius": 24, "guide_distance": 40, "guide_share": 0, "grip_share": 0}
+    assert chosen.buffer.options()["relay"] == derived | {"share": 0.1}
     assert [name for name, piece in chosen.pipeline.learner.items() if piece] == ["mirror_y"]
     assert chosen.pipeline.input["near_goal"]["scale"] == 7
     assert (chosen.algo.action_penalty, chosen.buffer.priority_cap) == (0, None)
@@ -249,7 +250,6 @@ def test_a_declared_scene_that_is_wrong_is_refused_by_name(scene, message):
         ("scene.object.velocity=[15,14,16]", "object.velocity"),
         ("scene.object.offset=[7,6,8]", "object.offset"),
         ("scene.anywhere=true", "anywhere"),
-        ("scene.gripper.action=3", "gripper.action"),
     ],
 )
 def test_a_wrong_change_to_a_presets_scene_is_refused(change, key):

@@ -33,6 +33,7 @@ def with_scene(config: Config, scene: Scene | None) -> Config:
         inputs = config["pipeline"]["input"]
         inputs = with_withheld_heading(inputs) if isinstance(inputs, dict) else inputs
         return config | {"pipeline": config["pipeline"] | {"input": inputs}}
+    buffer = config["buffer"]
     for key in ("still_distance", "ends_on_success") if BUFFERS[buffer["name"]].hindsight else ():
         if buffer.get(key) is None and key in derived["buffer"]:
             buffer[key] = derived["buffer"][key]

@@ -4,7 +4,7 @@ Hydra composes on top of these defaults, and scripts/config_reference.py makes t
 The arguments of an algorithm, a buffer, a policy or a piece are stated by its constructor instead.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -14,7 +14,9 @@ from graphher_cli.config.capabilities import BUFFERS, POLICIES
 from graphher_cli.config.sections import OpenSection, Section
 from graphher_cli.config.tasks import task_entries, task_env
 from graphher_cli.errors import UsageError
-from graphher_cli.spaces.poses import Pose
+
+if TYPE_CHECKING:
+    from graphher_cli.spaces.poses import Pose
 
 RESERVED_NAMES = {
     *("step", "env", "length", "return", "return_std", "episodes", "success", "success_rate", "success_key"),
@@ -101,8 +103,10 @@ class GoalSettings(Section):
     )
 
     @property
-    def pose(self) -> Pose:
+    def pose(self) -> "Pose":
         """The goal's rotations."""
+        from graphher_cli.spaces.poses import Pose  # It brings in NumPy, which Tab completion does without.
+
         return Pose(self.angles, self.quaternion or (), self.symmetry, self.radius or 1.0)
 
     @property

@@ -14,7 +14,7 @@ from graphher_cli.finder.effector import Candidate, weigh
 from graphher_cli.finder.finding import Search
 from graphher_cli.finder.findings import Findings
 from graphher_cli.finder.fitting import axis_correlations
-from graphher_cli.finder.limits import CLEAR, FACTOR, SLIGHT, STARTS, TRIES
+from graphher_cli.finder.limits import CLEAR, FACTOR, PULSE, SLIGHT, STARTS, TRIES
 from graphher_cli.finder.mirrors import lopsidedness, mirror_fault, scene_mirror_fault
 from graphher_cli.finder.steering import Box
 from graphher_cli.finder.steps import NoScene, Reward, Trials
@@ -73,7 +73,8 @@ def effector_fault(candidate: Candidate, findings: Findings) -> str | None:
 
 def refutations(scene: Scene, findings: Findings, best: Findings, reward: Reward | None) -> Iterator[tuple[str, str]]:
     """Each key that the steps contradict with what they show instead, the most basic first. `best` is the search's."""
-    if (explained := findings.effector.response.explained[scene.effector.position]).min() <= SLIGHT**2:
+    explained = findings.effector.response.explained[scene.effector.position]
+    if explained.min() <= SLIGHT**2 and findings.probes.age.max() > PULSE:  # Shorter episodes end before any push.
         yield "effector.position", f"column {scene.effector.position[explained.argmin()]} does not follow the actions"
     if why := effector_fault(findings.effector, best):
         yield "effector.position", why

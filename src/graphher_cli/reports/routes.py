@@ -10,7 +10,6 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from graphher_cli.errors import UsageError
-from graphher_cli.planner.graph import MAX_FAILURES
 from graphher_cli.reports import drawing
 from graphher_cli.reports.reading import Run
 from graphher_cli.reports.summary import Summary, ranked
@@ -45,6 +44,8 @@ def _navigator(run: Run) -> dict[str, Any] | None:
 
 
 def _draw(axes: Axes, graph: dict[str, Any], trails: list[np.ndarray]) -> None:
+    from graphher_cli.planner.graph import MAX_FAILURES  # It brings in SciPy, which other reports do without.
+
     points, edges = graph["points"], graph["edges"][graph["failures"] < MAX_FAILURES]
     axes.add_collection(LineCollection(list(points[edges]), colors=drawing.GREY, linewidths=0.5))
     axes.plot(*points.T, ".", color=drawing.GREY, markersize=3)

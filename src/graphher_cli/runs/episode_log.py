@@ -6,8 +6,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graphher_cli.envs.outcomes import SEEN_KEY, SuccessRule, judged_together
-from graphher_cli.runs.logs import COUNTED, EPISODE_COLUMNS, EPISODES, METRIC_COLUMNS, METRICS, OUTCOMES, CsvFile, Row
-from graphher_cli.spaces.keys import TASK
+from graphher_cli.runs.logs import (
+    COUNTED,
+    EPISODE_COLUMNS,
+    EPISODES,
+    METRIC_COLUMNS,
+    METRICS,
+    OUTCOMES,
+    TASK,
+    CsvFile,
+    Row,
+)
 
 _SUMMED = (*COUNTED, "return", "length")  # over the episodes of a logging interval
 _JUDGED = ("success", "failed", "success_any_step")  # unknown without a success signal

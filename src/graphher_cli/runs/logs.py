@@ -11,9 +11,9 @@ from typing import Any
 
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.files import replacing, sync, write_text
-from graphher_cli.spaces.keys import TASK
 
 Row = dict[str, Any]
+TASK = "task"  # the one column of episodes.csv that holds text
 
 EPISODES, METRICS = "episodes.csv", "metrics.csv"
 OUTCOMES = ("success", "failed", "truncated", "terminated")

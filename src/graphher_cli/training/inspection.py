@@ -146,7 +146,7 @@ def settle(draft: Draft, plan: Plan, open_env: Callable[..., gymnasium.Env]) -> 
         draft = draft.with_step_action(targets)
         written = draft.chosen(plan.facts)
         if declared is None:  # A dataset that was fitted to the view would lack its angles.
-            search = search_scene(written if view is env else written | {"demos": None}, view)
+            search = search_scene(written if view is recorder else written | {"demos": None}, view)
         else:
             search = check_declared(declared, written, view, plan.scene.is_final)
         search = search._replace(steps=search.steps + steps, trials=recorder.trials(search.actions))

@@ -76,7 +76,8 @@ def store_trials(
     rule: SuccessRule,
 ) -> None:
     """Adds each trial to the model's buffer, as far as the policy could have played it with its repeat and scale."""
-    if not (trials and settings.scene) or settings.curriculum:  # A curriculum starts with another task.
+    # A curriculum starts with another task, and among several objects the trials aim at the first, not the one in turn.
+    if not (trials and settings.scene) or settings.curriculum or settings.scene.get("objects") is not None:
         return
     scene, playback = Scene.checked(settings.scene), Playback(bare)
     gamma = None if BUFFERS[settings.buffer.name].hindsight else settings.algo.gamma
