@@ -143,7 +143,8 @@ class SymmetryTest:
             targets = targets.clamp(*targets.quantile(torch.tensor([0.01, 0.99]), dim=0))
         parts = zip(examples, targets.split(len(episodes)), strict=True)
         variance = torch.cat([one.in_world(part) for one, part in parts]).var(0)
-        if not variance.any():
+        varies = variance > 1e-16 * variance.max()  # A simulator's rounding has patterns too, which mean nothing.
+        if not varies.any():
             return
         seen = torch.cat([one.seen for one in examples])
         turned = linear_residuals(seen, targets).split(len(episodes))
@@ -160,7 +161,7 @@ class SymmetryTest:
             return residuals[0] - real.in_world(predicted)
 
         def is_worse(these: Tensor, others: Tensor) -> Tensor:
-            return (sure_gain(these, others, episodes) > margin * variance) & (variance > 0)
+            return (sure_gain(these, others, episodes) > margin * variance) & varies
 
         # For each symmetry: the errors under it, and how many groups of withheld values the model without it gets.
         comparisons: list[tuple[Piece, Callable[[], Tensor], int]] = [
