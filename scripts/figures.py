@@ -56,14 +56,14 @@ def push() -> None:
 
 
 def arms() -> None:
-    """The first episode of six Meta-World policies, side by side. `benchmarks/arms.py meta_world` trains them."""
+    """Episodes in which three Meta-World policies succeed. `benchmarks/arms.py meta_world` trains them."""
     films = []
-    for task in ("pick-place", "door-open", "shelf-place", "drawer-open", "bin-picking", "faucet-open"):
+    for task in ("door-open", "shelf-place", "drawer-open"):
         (run,) = (ROOT / "runs" / "benchmarks" / "arms" / "whole" / task).glob("seed*/")
         view = "model=latest episodes=1 fps=50 env.kwargs.width=256 env.kwargs.height=192"
         graphher("video", str(run), *view.split(), f"out={RUNS / task}.mp4")
         films += ["-i", f"{RUNS / task}.mp4"]
-    grid = "xstack=inputs=6:grid=3x2,fps=12,split[a][b];[a]palettegen=96[p];[b][p]paletteuse=dither=none"
+    grid = "hstack=inputs=3,fps=12,split[a][b];[a]palettegen=96[p];[b][p]paletteuse=dither=none"
     subprocess.run(
         [get_ffmpeg_exe(), "-y", "-loglevel", "error", *films, "-lavfi", grid, DOCS / "arms.gif"], check=True
     )

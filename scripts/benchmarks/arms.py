@@ -141,14 +141,16 @@ class Searched:
     def reset(self) -> None:
         self.player.episodes.clear()
 
-    def success(self) -> float:
+    def success(self) -> list[float]:
+        """The shares of success on the last step and on any. The controller is not made to hold a goal for long."""
         env = Controlled(self.env)
         env.act = self
-        return judge(lambda seen: self._steer(seen[0])[0], env, EPISODES).success
+        played = judge(lambda seen: self._steer(seen[0])[0], env, EPISODES)
+        return [played.success, played.any_step]
 
 
-def controller_alone(task: str) -> float:
-    kept = preset(task).folder.with_name("controller.json")
+def controller_alone(task: str) -> list[float]:
+    kept = preset(task).folder.with_name("searched.json")
     with contextlib.suppress(FileNotFoundError):
         return json.loads(kept.read_text())
     kept.write_text(json.dumps(success := Searched(task).success()))
@@ -160,9 +162,12 @@ def controls() -> None:
     shares = {}
     for task in CONTROL_TASKS:
         final(task)
-        shares[task] = [*(preset(task, arm).at(COMPARED, EPISODES).success for arm in arms), controller_alone(task)]
+        shares[task] = [*(preset(task, arm).at(COMPARED, EPISODES).success for arm in arms), *controller_alone(task)]
     shares["mean"] = np.mean(list(shares.values()), 0).tolist()
-    table(["", *arms, "controller alone"], [[task, *(f"{100 * s:.0f}%" for s in row)] for task, row in shares.items()])
+    table(
+        ["", *arms, "controller alone", "on any step"],
+        [[task, *(f"{100 * s:.0f}%" for s in row)] for task, row in shares.items()],
+    )
 
 
 def by_id(name: str, seed: int, env_id: str, kwargs: dict[str, Any], goal: str, limit: int | None = None) -> Point:

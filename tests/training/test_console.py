@@ -24,7 +24,9 @@ def test_without_a_terminal_there_are_a_summary_plain_lines_and_a_result(monkeyp
     assert summary["updates"] == "0.2 per step, in batches of 8, after step 20" and "seeding" not in summary
     line = r"step 120 of 120: [\d,]+ steps/s, ETA 00:00, success \d+ failed \d+ truncated 14 terminated 0"
     assert re.search(line, printed.err) and "\r" not in printed.err
-    assert re.fullmatch(r"Finished 120 steps .* success \d+%, .* over 2 episodes\. Run: run\n", printed.out)
+    assert re.fullmatch(
+        r"Finished 120 steps .* success \d+%, .* over 2 episodes \(moved \d+%\)\. Run: run\n", printed.out
+    )
 
 
 def test_a_run_that_did_not_learn_ends_with_a_hint(capsys):
