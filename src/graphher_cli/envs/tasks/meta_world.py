@@ -7,7 +7,7 @@ import gymnasium
 from graphher_cli.envs.quirks import repaired
 from graphher_cli.errors import UsageError, suggest
 
-CAMERA = {"lookat": (0.0, 0.68, 0.12), "distance": 1.15, "azimuth": 205.0, "elevation": -28.0}
+CAMERA = {"lookat": (0.0, 0.68, 0.12), "distance": 1.15, "azimuth": 135.0, "elevation": -28.0}
 
 
 def make(task: str, render_mode: Any = None, **kwargs: Any) -> gymnasium.Env:
