@@ -4,7 +4,7 @@
 tuning: ant_maze_her_ddpg_mlp
 total_steps: 80_000
 n_envs: 4
-pass_mark: {success_rate: 0.4}
+pass_mark: {success_rate: 0.5}
 eval: {every: 40_000, episodes: 10}
 env: {action_repeat: 2, training_episode_steps: 240} # An ant on its back learns little.
 planning: {spacing: 0.8, patience: 60} # The walls are 4 thick.
