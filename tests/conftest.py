@@ -1,7 +1,9 @@
 import gc
 import importlib.util
 import os
+import sys
 
+import absl.logging
 import pytest
 import torch
 
@@ -10,6 +12,8 @@ from graphher_cli.envs import gl
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
 torch.set_num_threads(1)
 gc.set_threshold(20_000)  # By default the collector searches the libraries' millions of objects far too often.
+# Hydra's launchers close all log handlers, and absl's would take pytest's capture file with it.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 
 def pytest_addoption(parser):
