@@ -31,7 +31,7 @@ from graphher_cli.runs.folder import RunFolder
 
 TASKS = sorted(name.removesuffix("-v3") for name in ALL_V3_ENVIRONMENTS)
 TUNED, HELD_OUT = TASKS[::2], TASKS[1::2]
-SEEDS, EPISODES = (11, 12, 13), 20
+SEEDS, EPISODES = (14, 15, 16), 20
 EARLY, LATER = (8_000, 12_000, 25_000), (50_000, 100_000)
 COMPARED = 12_000  # the steps after which the controls are judged
 CONTROL_TASKS = (
@@ -129,7 +129,7 @@ class Searched:
                 end = steps if is_last else end
                 self.player.observe({}, np.array([info["success"] - 1]), np.array([steps >= end]), [info])
         search = self.player.records[0].search
-        search.ask = search.best
+        search.ask = lambda **_: search.best()
         self.player.play = Play(**self.play | {"share": 1, "noise": 0})
 
     def _steer(self, observation: np.ndarray) -> tuple[np.ndarray, bool]:

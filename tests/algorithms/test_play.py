@@ -48,7 +48,7 @@ def test_the_search_prefers_a_way_that_works_often_to_a_lucky_trial():
     search, steady = Search(), GRASP._replace(contact_x=3)
     for ways, successes in ((GRASP, [1, 0, 0, 0, 0]), (steady, [1, 1, 0, 1, 1])):
         for success in successes:
-            search.tell(ways, success, success, success, success - 1)
+            search.tell(ways, success, False, success, success, success - 1)
     assert search.best().contact_x == pytest.approx(3, abs=0.01)
 
 

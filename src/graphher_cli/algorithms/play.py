@@ -173,7 +173,9 @@ class Player:
         task = int(observation[TASK][env].item()) if TASK in observation else 0
         record, controller = self.records.setdefault(task, Record()), None
         if np.random.random() < record.share(self.play):
-            controller = Controller(record.search.ask(), 0.85 * self.play.lag, flat=len(fingertips) == 2)
+            flat = len(fingertips) == 2
+            parameters = record.search.ask(can_lift=not flat and self.play.grip_action is not None)
+            controller = Controller(parameters, 0.85 * self.play.lag, flat)
         record.episodes += 1
         self.episodes[env] = Episode(task, controller, fingertips, np.random.randint(*HELD))
         return self.episodes[env]
@@ -200,7 +202,8 @@ class Player:
         first, *_ = distances = episode.distances
         progress = (first - (min(distances) + distances[-1]) / 2) / max(first, episode.way, THERE)
         progress = max(progress, 0) + 0.1 * (np.ptp(distances) > THERE)  # Any motion is a start.
-        record.search.tell(episode.controller.parameters, float(progress), any(episode.successes), success, reward)
+        outcome = float(progress), episode.controller.has_lifted, any(episode.successes), success, reward
+        record.search.tell(episode.controller.parameters, *outcome)
         record.played = [*record.played, success][-RECENT:]
         self.tally[1:] = self.tally[1] + 1, self.tally[2] + success
 

@@ -7,6 +7,7 @@ import numpy as np
 from graphher_cli.scenes.controller import GRASP, OPEN, PUSH, SHUT, Parameters
 
 ARCHIVE = 200  # trials
+ARRIVED, ARRIVALS = 0.9, 3  # So many trials with this much progress and no success show that the flag wants more.
 FIRST_TRIALS = 6  # The usual ways, and then random draws.
 USUAL_WAYS = (GRASP, PUSH, GRASP._replace(contact_z=-0.1, arc=3.0, rise_first=1.0))
 # How far each parameter must change to make another kind of trial.
@@ -66,17 +67,36 @@ class Search:
     """
 
     parameters: list[list[float]] = field(default_factory=list)
-    # For each trial: its progress, whether it ever succeeded, whether it did at the end, and its last reward.
+    # For each trial: its progress, whether it lifted the object, whether it ever succeeded, whether it did at the end,
+    # and its last reward.
     results: list[list[float]] = field(default_factory=list)
 
-    def tell(self, parameters: Parameters, progress: float, ever: bool, at_end: bool, reward: float) -> None:
+    def tell(
+        self, parameters: Parameters, progress: float, lifted: bool, ever: bool, at_end: bool, reward: float
+    ) -> None:
         """Adds a trial. Its `progress` is the share of the way that the object was brought."""
         self.parameters = [*self.parameters, list(map(float, parameters))][-ARCHIVE:]
-        self.results = [*self.results, [progress, float(ever), float(at_end), reward]][-ARCHIVE:]
+        self.results = [*self.results, [progress, float(lifted), float(ever), float(at_end), reward]][-ARCHIVE:]
+
+    def _lift(self) -> Parameters | None:
+        """Half of the time, a trial that lifts the object, if pushing it to the goal has kept failing.
+
+        Progress then misleads, since the flag depends on how the object got there.
+        """
+        progress, lifted, ever, *_ = np.array(self.results).T
+        rng, in_vain = np.random, (progress > ARRIVED) * (1 - ever)
+        is_misled = ever.sum() < 2 * ARRIVALS and in_vain.sum() >= ARRIVALS * (1 + ever.sum())
+        if not is_misled or in_vain @ lifted >= 2 * ARRIVALS or rng.random() < 0.5:
+            return None
+        # The observed point may be on one finger, so the grasp may lie to one side.
+        contact = [*rng.uniform(-1.5, 1.5, 2) * rng.permutation([1, 0.25]), rng.uniform(-1.1, 0)]
+        if len(gripped := np.flatnonzero(lifted + ever)) and rng.random() < 0.7:
+            contact = rng.normal(self.parameters[rng.choice(gripped)][:3], 0.1).tolist()
+        return Parameters(*contact)._replace(arc=3.0, release=rng.choice([-1.0, 1.0]))
 
     def _ranked(self) -> tuple[np.ndarray, np.ndarray, float]:
         """The mean of the good trials around each one, best first; their values; and the best one's success rate."""
-        parameters, (progress, ever, at_end, reward) = np.array(self.parameters), np.array(self.results).T
+        parameters, (progress, _, ever, at_end, reward) = np.array(self.parameters), np.array(self.results).T
         scores = progress + ever + (reward - reward.min()) / (np.ptp(reward) or 1)
         scaled = parameters / SCALES
         kernel = np.exp(-np.square(scaled[:, None] - scaled).sum(2) / 3)
@@ -90,10 +110,12 @@ class Search:
         """The parameters that have done best so far."""
         return Parameters(*self._ranked()[0][0].tolist()) if self.parameters else GRASP
 
-    def ask(self) -> Parameters:
+    def ask(self, can_lift: bool = False) -> Parameters:
         """The parameters to try next. The more often the best ones succeed, the nearer to them it stays."""
         if (count := len(self.parameters)) < FIRST_TRIALS:
             return USUAL_WAYS[count] if count < len(USUAL_WAYS) else random_parameters(count)
+        if lift := can_lift and self._lift():
+            return lift
         rng, fresh = np.random, random_parameters(count)
         centres, values, success = self._ranked()
         doubt = max(0.9 - 1.25 * success, 0)

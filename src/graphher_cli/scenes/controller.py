@@ -62,6 +62,7 @@ class Controller:
     decisions: int = 0  # in this phase
     resting: int = 0  # decisions on end in which what should move has not
     done: bool = False  # It has arrived, or has lost the object.
+    has_lifted: bool = False  # It has carried the object a stride above where it lay.
     last: np.ndarray | None = None  # (2, 3): the effector and the object at the last decision
     held_at: np.ndarray | None = None  # the same when the carrying began
 
@@ -123,6 +124,7 @@ class Controller:
         assert self.held_at is not None
         p, (effector, item), grip = self.parameters, now, self.held_at[0] - self.held_at[1]
         is_lost = norm(effector - item) > norm(grip) + 2.2
+        self.has_lifted |= bool(item[2] > self.held_at[1, 2] + 1 and not is_lost)
         ahead = (aim - item) / (norm(aim - item) + 1e-9)
         if p.blind > 0:
             item, contact, motion, is_lost = effector - grip, contact + effector - grip - item, motion[[0, 0]], False

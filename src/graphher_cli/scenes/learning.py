@@ -6,6 +6,8 @@ from graphher_cli.scenes.scene import Scene, rounded
 
 USUAL_GAMMA, HIGHEST_GAMMA = 0.95, 0.98
 SPARE_DECISIONS = 20  # in an episode, for the fingers, for a second try and for staying at the goal
+# Hindsight cannot teach where the env's own success ends. Only episodes that stay long enough to drift away show that.
+HOLDING_DECISIONS = 15
 TURNING = 2.5  # An object that must also be turned takes this many times as long.
 # The controller cannot turn an object to its goal, so its part is to bring about many different pushes.
 TURNING_PLAY = {"episodes": 60, "share": 0.1, "noise": 0.3}
@@ -36,5 +38,6 @@ def learning_config(scene: Scene | None, env: dict[str, Any]) -> dict[str, Any]:
         if not turns:  # The controller's successes are worth copying, and it leads to the object better than a relay.
             algo["imitation"] = 1.0
             buffer = {"success_priority": 3.0, "relay": {"guide_share": 0.0, "grip_share": 0.0}}
-    length = round((SPARE_DECISIONS + 1.7 * decisions) * (TURNING if turns else 1))
+    spare = SPARE_DECISIONS + HOLDING_DECISIONS * ((env.get("goal") or {}).get("reward") == "flag")
+    length = round((spare + 1.7 * decisions) * (TURNING if turns else 1))
     return {"env": {"training_episode_steps": repeat * length}, "algo": algo, "buffer": buffer}
