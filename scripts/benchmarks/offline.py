@@ -123,7 +123,7 @@ def giant_stitch() -> None:
 
 def cube_play() -> None:
     task = ["env=ogbench_cube", f"demos.source={ogbench_dataset(CUBE, playing, 200, mode='data_collection')}"]
-    report("offline_cube", lambda _: task, functools.partial(ogbench_success, CUBE), "offline.updates=30000")
+    report("offline_cube", lambda _: task, functools.partial(ogbench_success, CUBE), "offline.updates=100000")
 
 
 if __name__ == "__main__":

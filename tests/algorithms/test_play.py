@@ -12,7 +12,7 @@ from graphher_cli.algorithms.play import Play, Player, Record
 from graphher_cli.algorithms.play_search import Search
 from graphher_cli.cli.main import exit_status
 from graphher_cli.envs.factory import make_env
-from graphher_cli.scenes.controller import GRASP
+from graphher_cli.scenes.controller import GRASP, PUSH
 
 SMALL = ("policy.net_arch=[8]", "algo.learning_starts=50", "algo.batch_size=8", "algo.gradient_steps=2")
 SERVO = ("env=gym", "env.id=scene_envs:Servo-v0")
@@ -50,6 +50,17 @@ def test_the_search_prefers_a_way_that_works_often_to_a_lucky_trial():
         for success in successes:
             search.tell(ways, success, False, success, success, success - 1)
     assert search.best().contact_x == pytest.approx(3, abs=0.01)
+
+
+@pytest.mark.parametrize(("succeeds", "can_lift"), [(False, True), (True, True), (False, False)])
+def test_pushes_that_arrive_in_vain_make_the_search_try_lifts_where_one_held(succeeds, can_lift):
+    np.random.seed(0)
+    search = Search()
+    search.tell(GRASP._replace(contact_y=-4), 0.2, True, False, False, -1)
+    for _ in range(20):
+        search.tell(PUSH, 1.0, False, succeeds, succeeds, succeeds - 1)
+    lifts = [ways.contact_y < -3 and ways.arc > 1 for ways in (search.ask(can_lift) for _ in range(200))]
+    assert (np.mean(lifts) > 0.25) == (can_lift and not succeeds)
 
 
 def test_play_gives_way_as_the_policy_catches_up():

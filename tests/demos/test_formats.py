@@ -178,6 +178,17 @@ def test_ogbenchs_file_teaches_an_env_whose_goal_is_in_its_info():
     assert result["demo_steps"] == 60 * 19 and result["last_eval"]["success_rate"] >= 0.9
 
 
+@pytest.mark.parametrize(("keys", "reward"), [("", "tolerance"), (",success:flag", "flag")])
+def test_the_flag_is_the_task_only_if_the_dataset_has_it(keys, reward, capfd):
+    npz(flag=lambda values: np.zeros(len(values), bool))
+    task = ["env=gym", "env.id=Hidden-v0", "env.goal={achieved:[0,1],desired:{info:goal},tolerance:0.3}", "scene=null"]
+    assert (
+        exit_status(["check", "--cfg", "job", *task, "demos.source=set.npz", f"demos.keys={{action:actions{keys}}}"])
+        == 0
+    )
+    assert f"reward: {reward}" in capfd.readouterr().out
+
+
 def spoilt(values):
     values[43] = np.nan
     return values

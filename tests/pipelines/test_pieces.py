@@ -19,6 +19,7 @@ GOALS = spaces.Dict(observation=BOX, achieved_goal=BOX, desired_goal=BOX)
 MIXED = spaces.Dict(observation=BOX, gear=spaces.Discrete(3, start=1), achieved_goal=BOX, desired_goal=BOX)
 STEP = spaces.Dict({"observation": BOX, "next.observation": BOX, "action": BOX, "reward": spaces.Box(-1, 1, (1,))})
 ROW = {"observation": [[3.0, -4]], "gear": [2], "achieved_goal": [[1.0, 1]], "desired_goal": [[4.0, 0]]}
+TURN = 3 - math.atan2(-4, 3)
 
 
 def tensors(**columns):
@@ -36,6 +37,7 @@ def tensors(**columns):
         ([p.RelativeGoal()], {"relative_goal": [[3, -1]]}),
         ([p.RelativeGoal(), p.RelaySlots()], {"relative_goal": [[3, -1]], "helper_goal": [[0, 0]], "helper": [[0]]}),
         ([p.Periodic(indices=[0], folds=2)], {"periodic": [[math.sin(6), math.cos(6)]]}),
+        ([p.Periodic(indices=[0], heading=(0, 1))], {"periodic": [[math.sin(TURN), math.cos(TURN)]]}),
         ([p.CloseUp(2.0)], {"close_up": [[math.tanh(1.5), math.tanh(-2)]]}),
         ([p.Normalise(clip=3.5)], {"observation": [[3, -3.5]], "desired_goal": [[3.5, 0]]}),
         (

@@ -18,7 +18,7 @@ from gymnasium import spaces
 from graphher_cli.demos import agreement
 from graphher_cli.demos.dataset import SAME_ENV, Dataset, Misfit, RawEpisode, naming
 from graphher_cli.demos.episodes import given_action_space, read_episodes, row_bounds
-from graphher_cli.demos.frames import Frames, Keys, as_dataset, require_known
+from graphher_cli.demos.frames import INFO, STEP_COLUMNS, Frames, Keys, as_dataset, require_known
 from graphher_cli.demos.layout import (
     LENGTH,
     ROWS,
@@ -37,6 +37,7 @@ from graphher_cli.demos.writing import STOP, play
 from graphher_cli.envs.goal_wrapper import has_goals
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import CHOICES, MASKS, ObservedMask
+from graphher_cli.envs.outcomes import SUCCESS_KEYS
 from graphher_cli.errors import UsageError, brief
 from graphher_cli.goals.calls import Facts, GoalCalls, Query
 from graphher_cli.goals.functions import Goals, goal_functions
@@ -58,6 +59,16 @@ def open_dataset(source: str) -> Dataset | Frames:
         if os.path.isfile(path / "meta/info.json"):  # noqa: PTH113, as Path raises for a name that is too long
             return open_lerobot(source, path)
         return open_ogbench(source, path) if path.suffix == ".npz" else open_minari(source)
+
+
+def has_flags(opened: Dataset | Frames, keys: Keys, success_key: str | None = None) -> bool:
+    """Whether a dataset says which of its steps were successes."""
+    if isinstance(opened, Frames):
+        infos = {name.removeprefix(INFO) for name in opened.shapes if name.startswith(INFO)}
+        infos |= set(SUCCESS_KEYS) if "success" in keys or opened.shapes.keys() & STEP_COLUMNS["success"] else set()
+    else:
+        infos = {key for episode in opened.read([0]) for key in episode.infos}
+    return not infos.isdisjoint([success_key] if success_key else SUCCESS_KEYS)
 
 
 def steps_to_fit(source: str, env: gymnasium.Env) -> int:
@@ -109,8 +120,8 @@ def _as_datasets(opened: Dataset | Frames, env: gymnasium.Env, keys: Keys) -> li
             continue
         if all(_spaces(dataset) != _spaces(other) for other in datasets):
             # `env.goal` replaces the rewards, perhaps by a success flag that the table lacks.
-            is_below_goals = has_goals(env) and not has_goals(layer)
-            datasets.append(replace(dataset, has_rewards=False) if is_below_goals else dataset)
+            is_unknown = has_goals(env) and not has_goals(layer) and not has_flags(opened, keys)
+            datasets.append(replace(dataset, has_rewards=False) if is_unknown else dataset)
     if not datasets:
         raise misfits[-1]
     return datasets

@@ -42,6 +42,8 @@ class ColumnRoles:
         # A velocity may follow the action more closely than the whole step's motion does.
         commanded = findings.motion - least_squares(steps.actions, findings.motion)[1]
         values["effector"] = {"velocity": self._velocity(findings.motion) or self._velocity(commanded)}
+        if item["rotation"] and len(others) == 2 and self.change[findings.untouched][:, others].any():
+            values["effector"]["heading"] = self._take(others) or None
         item["velocity"] = self._velocity(steps.change.object - findings.motion) or self._velocity(steps.change.object)
         item |= self._yaw() if self.has_one_unit and not item["rotation"] else {}
         # The object's tilts and spins remain. Neither the frame nor a mirror could turn them.

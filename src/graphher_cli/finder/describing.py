@@ -16,7 +16,7 @@ def described(findings: Findings, reward: Reward | None, keys: list[str]) -> Sce
     """The scene with every claim that the steps bear out. `reward` is None if the env's own flag decides."""
     effector, steps = findings.effector, findings.steps
     values, goal = ColumnRoles(findings).assign(), steps.starts.goal[0]
-    values["effector"] |= effector.scene.effector.model_dump(exclude={"velocity", "tip"})
+    values["effector"] |= effector.scene.effector.model_dump(exclude={"velocity", "heading", "tip"})
     scene = Scene.checked(
         effector.scene.model_dump() | values | {"keys": keys, "columns": steps.after.columns.shape[1]}
     )
@@ -43,6 +43,11 @@ def _add_symmetries(scene: Scene, findings: Findings) -> None:
     # Columns that may place an obstacle or a current make positions matter, and cannot be mirrored.
     surroundings = (starts.columns.std(0) > SLIGHT * columns.std(0) + TINY) & ~findings.with_object
     if scene.effector.actions is None or scene.points or surroundings[scene.unexplained].any():
+        return
+    # If well-aimed grasps lift nothing, the observed point may lie on one finger. A wrist would need mirroring too.
+    if (
+        scene.gripper.action is not None and not (findings.lifter or findings.effector.fitted)
+    ) or scene.effector.heading:
         return
     places, home = np.vstack(starts[1:]), findings.effector.position(starts.columns).mean(0) + (scene.effector.tip or 0)
     for name, axis in zip(PLANE_AXES, scene.plane, strict=True):

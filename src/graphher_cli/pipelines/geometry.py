@@ -127,17 +127,36 @@ class DerivedFeatures(Piece):
 
 
 class Periodic(DerivedFeatures):
-    """The sine and cosine of angles that repeat `folds` times a turn: 4 for a cube's yaw. Lengths give waves."""
+    """The sine and cosine of angles that repeat `folds` times a turn: 4 for a cube's yaw. Lengths give waves.
+
+    With `heading`, the angles are measured from that of these two (cosine, sine) indices.
+    """
 
     copies = 2
 
-    def __init__(self, key: str = OBSERVATION, indices: list[int] | None = None, folds: PositiveFloat = 1) -> None:
+    def __init__(
+        self,
+        key: str = OBSERVATION,
+        indices: list[int] | None = None,
+        folds: PositiveFloat = 1,
+        heading: tuple[int, int] | None = None,
+    ) -> None:
         super().__init__(key, indices)
-        self.folds = folds
+        self.folds, self.heading = folds, heading
+
+    def output_space(self, space: spaces.Dict) -> spaces.Dict:
+        """Also checks the indices of `heading`."""
+        output = super().output_space(space)
+        self.require_indices(self.key, self.heading or (), width(self._leaf))
+        return output
 
     def forward(self, batch: Tensors, call: Call) -> Tensors:
         """Adds all the sines, then all the cosines."""
-        return batch | {self.name: _on_circle(self.values(batch) * self.folds)}
+        angles = self.values(batch)
+        if self.heading:
+            cosine, sine = (features(self._leaf, batch[self.key])[:, index, None] for index in self.heading)
+            angles = angles - torch.atan2(sine, cosine)
+        return batch | {self.name: _on_circle(angles * self.folds)}
 
 
 def _on_circle(angles: torch.Tensor) -> torch.Tensor:

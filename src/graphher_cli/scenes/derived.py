@@ -248,6 +248,8 @@ def _inputs(scene: Scene, graph: bool) -> Config:
     if item.yaw is not None:
         # Most objects are boxes, but an object of unknown shape needs the whole turn as well.
         pieces["object_yaw"] = {"piece": "periodic", "indices": [item.yaw], "folds": item.symmetry or 4}
+        if scene.effector.heading and not turned:  # A grasp depends on the angle between the fingers and the object.
+            pieces["object_yaw"]["heading"] = scene.effector.heading
         if item.symmetry is None:
             pieces["object_turn"] = {"piece": "periodic", "indices": [item.yaw], "folds": 1}
     pieces["relay_slots"] = {}

@@ -40,6 +40,7 @@ class Effector(Description):
     velocity: Vector | None = None
     actions: list[Column] | None = None  # the action that moves it along each axis; None under joint control
     reversed_actions: list[Column] = []  # those of `actions` that move it toward lower values
+    heading: list[Column] | None = Field(default=None, min_length=2, max_length=2)  # a wrist's cosine and sine
     tip: list[float] | None = None  # the fingertips less `position`
     stride: PositiveFloat | None = None  # how far it moves in an env step, while a full action is held
     lag: NonNegativeFloat = 0  # the env steps by which it trails the actions
@@ -200,7 +201,7 @@ class Scene(Description):
     def roles(self) -> Iterator[tuple[str, list[int]]]:
         """Each key that lists columns of the observation, with its columns."""
         for role in ("effector", "object", "gripper", "joints"):
-            for kind in ("position", "offset", "velocity", "rotation", "yaw", "tilt", "spin"):
+            for kind in ("position", "offset", "velocity", "heading", "rotation", "yaw", "tilt", "spin"):
                 value = getattr(getattr(self, role), kind, None)
                 value = next(iter(value.values()), None) if isinstance(value, dict) else value
                 if columns := present([value] if isinstance(value, int) else value):

@@ -107,7 +107,7 @@ def check(run: Draft | Settings, open_env: OpenEnv | None = None, resuming: bool
             if planned.env.task_names:
                 run, settings, search = task_inspection.settle_tasks(run, plan, open_env)
             else:
-                run = run.with_goal(settled_goal(planned.env, open_env(planned.env, planned.seed)))
+                run = run.with_goal(settled_goal(planned.env, open_env(planned.env, planned.seed), planned.demos))
                 settings, search = settle(run, plan, open_env)
             if parts is None or settings != planned:
                 _check_arguments(run, plan, search.scene)

@@ -3,7 +3,8 @@
 import gymnasium
 import numpy as np
 
-from graphher_cli.config.settings import EnvSettings, GoalSettings
+from graphher_cli.config.settings import DemoSettings, EnvSettings, GoalSettings
+from graphher_cli.demos.fitting import has_flags, open_dataset
 from graphher_cli.envs.adapter import AdaptedEnv, random_action
 from graphher_cli.envs.outcomes import find_success_key
 from graphher_cli.errors import UsageError
@@ -29,7 +30,12 @@ def _lacks_radius(goal: GoalSettings) -> bool:
     return bool(goal.pose.columns) and goal.radius is None and not isinstance(goal.tolerance, list)
 
 
-def settled_goal(settings: EnvSettings, env: gymnasium.Env) -> GoalSettings | None:
+def _shows_flag(demos: DemoSettings | None, success_key: str | None) -> bool:
+    """Episodes without the flag cannot teach the task that it sets, since all would seem to fail."""
+    return not (demos and demos.source) or has_flags(open_dataset(demos.source), demos.keys, success_key)
+
+
+def settled_goal(settings: EnvSettings, env: gymnasium.Env, demos: DemoSettings | None = None) -> GoalSettings | None:
     """`env.goal` with its reward, radius and tolerance. The seeds are fixed, so all runs on an env agree."""
     if (goal := settings.goal) is None or not goal_steps(settings):
         return goal
@@ -47,8 +53,9 @@ def settled_goal(settings: EnvSettings, env: gymnasium.Env) -> GoalSettings | No
     if _lacks_radius(goal):
         offset = np.linalg.norm(np.delete(desired - achieved, goal.pose.columns, axis=1), axis=1).mean()
         goal = goal.model_copy(update={"radius": rounded(offset / USUAL_TURN, 2) or 1.0})
-    # A goal that needs looser tests to be learnt would be too seldom met for its flag alone to teach it.
-    reward = goal.reward if goal.reward != "auto" else "flag" if has_flag and goal.n_levels == 1 else "tolerance"
+    if (reward := goal.reward) == "auto":
+        # A goal that needs looser tests to be learnt would be too seldom met for its flag alone to teach it.
+        reward = "flag" if has_flag and goal.n_levels == 1 and _shows_flag(demos, settings.success_key) else "tolerance"
     if (tolerance := goal.tolerance) is None:
         if not has_flag and reward != "env":
             raise UsageError(
