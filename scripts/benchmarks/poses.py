@@ -2,13 +2,14 @@
 
 import functools
 
-from harness import Deployed, percentages, run_parts, save_curves, table
+from harness import Deployed, Ours, percentages, run_parts, save_curves, table
 
 from graphher_cli.envs.factory import make_env
 
 SEEDS = (3, 4, 5)
 EARLY, FEW = 20_000, 20  # the steps after which controls are judged, and their episodes
 PUSH_T, PUSH_L = "gym_pusht:gym_pusht/PushT-v0", "graphher/PushL-v0"
+FLIP = "panda_gym:PandaFlip-v3"
 GOAL = "env.goal={achieved:[2,3,4],desired:{info:goal_pose},angles:[2]}"
 CONTROLS = {
     # These are the values that follow from five levels, so that only the reward differs.
@@ -65,5 +66,15 @@ def position() -> None:
     table(["Levels", "Success"], rows)
 
 
+def flip() -> None:
+    """PandaFlip's goal is only a quaternion, which gets no scene. So the arms differ in the networks' input alone."""
+    env, rows = make_env(FLIP), []
+    task = [f"env.id={FLIP}", "buffer=her", "scene=null", "buffer.priority_share=0.5", "algo.n_steps=2"]
+    for name, more in (("rotation", ["pipeline.input.relative_goal={quaternion:[3,0,1,2]}"]), ("plain", [])):
+        run = Ours(f"poses/flip_{name}", SEEDS[0], env, [*task, *more])
+        rows.append([name, percentages(run.at(steps) for steps in (1_000, 150_000))])
+    table(["PandaFlip", "Success at 1,000 and 150,000 steps"], rows)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, push_t, push_l, controls, position)
+    run_parts(__doc__, push_t, push_l, controls, position, flip)

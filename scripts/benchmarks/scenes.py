@@ -69,6 +69,11 @@ def disguised() -> None:
     to_ninety("disguised_fetch_push", "FetchPush-v4", range(1500, 15_000, 1000))
 
 
+def disguised_pick() -> None:
+    to_ninety("disguised_panda_pick", PANDA("PickAndPlace"), range(3000, 30_000, 1500))
+    to_ninety("disguised_fetch_pick", "FetchPickAndPlace-v4", range(3000, 30_000, 1500))
+
+
 class Truth(NamedTuple):
     """What an env's source says of its columns and actions."""
 
@@ -196,6 +201,6 @@ def nothing_to_push() -> None:
 
 if __name__ == "__main__":
     run_parts(
-        __doc__, finding, other_tasks, panda_push, panda_pick, fetch_push, fetch_pick, pusher, disguised, joints_push,
-        joints_pick, panda_slide, fetch_slide, nothing_to_push,
+        __doc__, finding, other_tasks, panda_push, panda_pick, fetch_push, fetch_pick, pusher, disguised,
+        disguised_pick, joints_push, joints_pick, panda_slide, fetch_slide, nothing_to_push,
     )  # fmt: skip

@@ -24,7 +24,7 @@ from graphher_cli.pipelines import Call, build_pipeline
 from graphher_cli.reports.grouping import group_runs
 from graphher_cli.reports.reading import read_runs
 from graphher_cli.runs.folder import RunFolder
-from graphher_cli.scenes.scene import split_found
+from graphher_cli.scenes.claims import split_found
 from graphher_cli.training.checks import check
 
 PUSHER = ("env=gym", "env.id=scene_envs:Pusher-v0", "buffer=her")

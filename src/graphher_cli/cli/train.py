@@ -74,7 +74,7 @@ def check(arguments: list[str]) -> None:
     if request.show not in (None, "job"):
         raise UsageError(f"With check, --cfg takes only job, not '{request.show}'.")
     draft = request.draft()
-    from graphher_cli.scenes.scene import claims_of
+    from graphher_cli.scenes.claims import claims_of
     from graphher_cli.training import checks
     from graphher_cli.training.summary import summary
 

@@ -13,7 +13,7 @@ JITTER_SHARE = 0.5  # A tight tolerance is learnt from goals that were just miss
 def with_scene(config: Config, scene: Scene | None) -> Config:
     """`config` with what follows from the scene underneath it, so that the user's own keys win."""
     config = _with_goal(config)
-    env, buffer = dict(config["env"]), dict(config["buffer"])
+    env = dict(config["env"])
     known = env.pop("scene", None)
     # A preset's columns give any algorithm a graph, also with scene=null.
     if known and Scene.checked(known).object.position and known.get("objects") is None:
@@ -21,24 +21,12 @@ def with_scene(config: Config, scene: Scene | None) -> Config:
     derived = derived_config(scene, POLICIES[config["policy"]["name"]].reads_graphs, env.get("goal")) if scene else None
     if derived and env.get("action_repeat") == AUTO:
         env |= {"action_repeat": 1} if (config.get("demos") or {}).get("source") else derived["env"]
-    if buffer.get("priority_cap") == AUTO:
-        buffer["priority_cap"] = derived and derived["buffer"]["priority_cap"]
-    if isinstance(relay := buffer.get("relay"), dict):
-        if derived and "relay" in derived["buffer"]:
-            buffer["relay"] = derived["buffer"]["relay"] | relay
-        elif (known or derived) and "effector" not in relay:
-            buffer["relay"] = None
+    buffer = _buffer(derived["buffer"] if derived else {}, config["buffer"], bool(known or derived))
     config = _with_learning(config | {"env": env, "buffer": buffer, "scene": scene and scene.as_config()}, scene)
     if derived is None:
         inputs = config["pipeline"]["input"]
         inputs = with_withheld_heading(inputs) if isinstance(inputs, dict) else inputs
         return config | {"pipeline": config["pipeline"] | {"input": inputs}}
-    buffer = config["buffer"]
-    for key in ("still_distance", "ends_on_success") if BUFFERS[buffer["name"]].hindsight else ():
-        if buffer.get(key) is None and key in derived["buffer"]:
-            buffer[key] = derived["buffer"][key]
-    if "objects" in derived["buffer"] and BUFFERS[buffer["name"]].hindsight:
-        buffer["objects"] = derived["buffer"]["objects"] | (buffer.get("objects") or {})
     own = {place: spec or {} for place, spec in config["pipeline"].items()}
     return config | {"pipeline": own | _pipelines(derived["pipeline"], own)}
 
@@ -71,6 +59,24 @@ def _with_learning(config: Config, scene: Scene | None) -> Config:
         if (env.get("goal") or {}).get("reward") in OWN_REWARDS and isinstance(inputs := pipeline["input"], dict):
             pipeline = pipeline | {"input": inputs | {"hindsight_flag": inputs.get("hindsight_flag", {})}}
     return config | {"env": env, "algo": algo, "buffer": buffer, "pipeline": pipeline}
+
+
+def _buffer(derived: Config, own: Config, knows_columns: bool) -> Config:
+    """The buffer's own keys, with the scene's values where those are open."""
+    buffer = dict(own)
+    if own.get("priority_cap") == AUTO:
+        buffer["priority_cap"] = derived.get("priority_cap")
+    if isinstance(relay := own.get("relay"), dict):
+        if "relay" in derived:
+            buffer["relay"] = derived["relay"] | relay
+        elif knows_columns and "effector" not in relay:
+            buffer["relay"] = None
+    if BUFFERS[own["name"]].hindsight:
+        open_keys = [key for key in ("still_distance", "ends_on_success") if own.get(key) is None]
+        buffer |= {key: derived[key] for key in open_keys if key in derived}
+        if "objects" in derived:
+            buffer["objects"] = derived["objects"] | (own.get("objects") or {})
+    return buffer
 
 
 def _pipelines(derived: Config, own: Config) -> Config:

@@ -18,7 +18,8 @@ from graphher_cli.finder.limits import CLEAR, FACTOR, PULSE, SLIGHT, STARTS, TRI
 from graphher_cli.finder.mirrors import lopsidedness, mirror_fault, scene_mirror_fault
 from graphher_cli.finder.steering import Box
 from graphher_cli.finder.steps import NoScene, Reward, Trials
-from graphher_cli.scenes.scene import PLANE_AXES, Scene, flat_keys, nested_keys
+from graphher_cli.scenes.claims import flat_keys, nested_keys
+from graphher_cli.scenes.scene import PLANE_AXES, Scene
 from graphher_cli.spaces.keys import ACTION, GOAL_KEYS, OBSERVATION
 
 Arguments = Mapping[str, Any]

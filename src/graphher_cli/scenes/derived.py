@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from graphher_cli.scenes.claims import split_found
 from graphher_cli.scenes.kinds import Field, Kind, movement, present
 from graphher_cli.scenes.learning import learning_config
 from graphher_cli.scenes.poses import turn_to_object
-from graphher_cli.scenes.scene import CLOSE, PLANE_AXES, PlaneAxis, Scene, rounded, split_found
+from graphher_cli.scenes.scene import CLOSE, PLANE_AXES, PlaneAxis, Scene, rounded
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
     ACTION,

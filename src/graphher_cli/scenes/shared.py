@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from graphher_cli.errors import UsageError
-from graphher_cli.scenes.scene import Scene, claims_of, flat_keys, nested_keys, rounded
+from graphher_cli.scenes.claims import claims_of, flat_keys, nested_keys
+from graphher_cli.scenes.scene import Scene, rounded
 
 # Without these in common, one column or action would mean two things to the networks.
 ESSENTIAL = ("keys", "vertical", "objects", "effector.position", "effector.actions", "effector.reversed_actions")

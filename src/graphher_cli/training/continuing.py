@@ -13,8 +13,9 @@ from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.errors import UsageError
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.scenes.claims import split_found
 from graphher_cli.scenes.derived import merged
-from graphher_cli.scenes.scene import Scene, split_found
+from graphher_cli.scenes.scene import Scene
 
 MAY_DIFFER = (
     *("total_steps", "env.max_nodes", "env.max_edges", "run_dir", "device", "logger", "checkpoint", "pass_mark"),

@@ -22,7 +22,8 @@ from graphher_cli.envs.outcomes import SUCCESS_KEYS, SuccessRule
 from graphher_cli.envs.seeding import require_stateless_wrappers
 from graphher_cli.errors import UsageError, refusing
 from graphher_cli.pipelines import build_pipeline
-from graphher_cli.scenes.scene import Scene, split_found
+from graphher_cli.scenes.claims import split_found
+from graphher_cli.scenes.scene import Scene
 from graphher_cli.spaces.codec import ObservationCodec, contains_graph, walk
 from graphher_cli.spaces.features import is_picture
 from graphher_cli.spaces.graphs import has_graph

@@ -26,8 +26,9 @@ from graphher_cli.importing import import_target
 from graphher_cli.pipelines import Piece
 from graphher_cli.pipelines.spec import BUILT_IN, built_in_class
 from graphher_cli.runs.folder import RunFolder
+from graphher_cli.scenes.claims import claims_of, flat_keys
 from graphher_cli.scenes.derived import Config, merged, object_layout
-from graphher_cli.scenes.scene import Objects, Scene, claims_of, flat_keys
+from graphher_cli.scenes.scene import Objects, Scene
 from graphher_cli.spaces.graphs import NodeRows, Rows, has_graph, row_shape
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION
 

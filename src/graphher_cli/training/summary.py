@@ -2,7 +2,8 @@
 
 from gymnasium import spaces
 
-from graphher_cli.scenes.scene import Scene, describe
+from graphher_cli.scenes.scene import Scene
+from graphher_cli.scenes.summary import describe
 from graphher_cli.spaces.graphs import NodeChoice, Rows, has_action_mask, has_graph, is_feature, row_shape
 from graphher_cli.spaces.keys import LINKS, NODES
 from graphher_cli.training.checks import CheckedRun

@@ -8,8 +8,9 @@ from graphher_cli.config.settings import Settings
 from graphher_cli.config.tasks import naming_task
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.errors import UsageError
+from graphher_cli.scenes.claims import claims_of, flat_keys
 from graphher_cli.scenes.derived import merged
-from graphher_cli.scenes.scene import Scene, claims_of, flat_keys
+from graphher_cli.scenes.scene import Scene
 from graphher_cli.scenes.shared import shared_scene
 from graphher_cli.spaces.keys import TASK
 from graphher_cli.training.inspection import OpenEnv, Plan, inspect_task, settle
