@@ -6,8 +6,8 @@ from harness import Deployed, Ours, percentages, run_parts, save_curves, table
 
 from graphher_cli.envs.factory import make_env
 
-SEEDS = (3, 4, 5)
-EARLY, FEW = 20_000, 20  # the steps after which controls are judged, and their episodes
+SEEDS = (6, 7, 8)
+EARLY, FEW = 20_000, 40  # the steps after which controls are judged, and their episodes
 PUSH_T, PUSH_L = "gym_pusht:gym_pusht/PushT-v0", "graphher/PushL-v0"
 FLIP = "panda_gym:PandaFlip-v3"
 GOAL = "env.goal={achieved:[2,3,4],desired:{info:goal_pose},angles:[2]}"
@@ -47,7 +47,7 @@ def push_t() -> None:
 
 
 def push_l() -> None:
-    shape("push_l", PUSH_L, {29_750: 100, 59_750: 100})
+    shape("push_l", PUSH_L, {59_750: 100})
 
 
 def controls() -> None:
