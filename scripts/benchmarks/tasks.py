@@ -67,7 +67,7 @@ def whole_set(preset: str, seeds: tuple[int, ...], *more: str) -> None:
 
 
 def mt10() -> None:
-    whole_set("metaworld_mt10", (0, 1, 2))
+    whole_set("metaworld_mt10", (0, 1, 2), "experiment=two_cores")
 
 
 def mt50() -> None:
@@ -78,7 +78,7 @@ def held_out() -> None:
     """Both arms have MT50's networks and settings, and differ only in `init_from`."""
     names = Request.parse(["env=metaworld_mt50"]).draft().env.task_names
     others, five = ([f"env.tasks.{name}=null" for name in names if (name in HELD_OUT) == held] for held in (1, 0))
-    source, _ = trained("held_out_source", 0, "env=metaworld_mt50", *others, "total_steps=1350000", "eval.episodes=0")
+    source, _ = trained("held_out_source", 0, "env=metaworld_mt50", *others, "total_steps=540000", "eval.episodes=10")
     five += ["env=metaworld_mt50", "total_steps=200000", "eval.every=10000", "eval.episodes=20", "eval.stop_at=0.9"]
     rows = []
     for name, start in (("from_nothing", []), ("from_45", [f"init_from={source}"])):
