@@ -9,7 +9,7 @@ from scene_envs import Servo, inspected
 from tiny_runs import rows, trained
 
 from graphher_cli.algorithms.play import Play, Player, Record
-from graphher_cli.algorithms.play_search import Search
+from graphher_cli.algorithms.play_search import Result, Search
 from graphher_cli.cli.main import exit_status
 from graphher_cli.envs.factory import make_env
 from graphher_cli.scenes.controller import GRASP, PUSH
@@ -48,7 +48,7 @@ def test_the_search_prefers_a_way_that_works_often_to_a_lucky_trial():
     search, steady = Search(), GRASP._replace(contact_x=3)
     for ways, successes in ((GRASP, [1, 0, 0, 0, 0]), (steady, [1, 1, 0, 1, 1])):
         for success in successes:
-            search.tell(ways, success, False, success, success, success - 1)
+            search.tell(ways, Result(success, False, success, success, success - 1))
     assert search.best().contact_x == pytest.approx(3, abs=0.01)
 
 
@@ -56,9 +56,9 @@ def test_the_search_prefers_a_way_that_works_often_to_a_lucky_trial():
 def test_pushes_that_arrive_in_vain_make_the_search_try_lifts_where_one_held(succeeds, can_lift):
     np.random.seed(0)
     search = Search()
-    search.tell(GRASP._replace(contact_y=-4), 0.2, True, False, False, -1)
+    search.tell(GRASP._replace(contact_y=-4), Result(0.2, True, False, False, -1))
     for _ in range(20):
-        search.tell(PUSH, 1.0, False, succeeds, succeeds, succeeds - 1)
+        search.tell(PUSH, Result(1.0, False, succeeds, succeeds, succeeds - 1))
     lifts = [ways.contact_y < -3 and ways.arc > 1 for ways in (search.ask(can_lift) for _ in range(200))]
     assert (np.mean(lifts) > 0.25) == (can_lift and not succeeds)
 

@@ -178,15 +178,35 @@ def test_ogbenchs_file_teaches_an_env_whose_goal_is_in_its_info():
     assert result["demo_steps"] == 60 * 19 and result["last_eval"]["success_rate"] >= 0.9
 
 
-@pytest.mark.parametrize(("keys", "reward"), [("", "tolerance"), (",success:flag", "flag")])
-def test_the_flag_is_the_task_only_if_the_dataset_has_it(keys, reward, capfd):
+@pytest.mark.parametrize(
+    ("keys", "desired", "reward"),
+    [
+        ("", "{value:[0.5,0.25]}", "tolerance"),
+        (",success:flag", "{value:[0.5,0.25]}", "flag"),
+        (",success:flag", "{info:goal}", "tolerance"),  # The flags were for goals that the table lacks.
+    ],
+)
+def test_the_flag_is_the_task_only_if_the_dataset_has_it(keys, desired, reward, capfd):
     npz(flag=lambda values: np.zeros(len(values), bool))
-    task = ["env=gym", "env.id=Hidden-v0", "env.goal={achieved:[0,1],desired:{info:goal},tolerance:0.3}", "scene=null"]
-    assert (
-        exit_status(["check", "--cfg", "job", *task, "demos.source=set.npz", f"demos.keys={{action:actions{keys}}}"])
-        == 0
-    )
+    task = ["env=gym", "env.id=Hidden-v0", f"env.goal={{achieved:[0,1],desired:{desired},tolerance:0.3}}", "scene=null"]
+    task += ["demos.source=set.npz", f"demos.keys={{action:actions{keys}}}"]
+    assert exit_status(["check", "--cfg", "job", *task]) == 0
     assert f"reward: {reward}" in capfd.readouterr().out
+
+
+def test_a_table_with_flags_and_no_rewards_is_paid_as_the_env_would_pay():
+    def env(reward):
+        return GoalWrapper(Hidden(), Place(), Place(value=[0.5, 0.25]), 0.5, reward)
+
+    flags = npz(flag=lambda values: values[:, 0] > 0)["flag"].reshape(-1, 20)[:, :-1]
+    by_flag, by_tolerance = (
+        np.array([one.rewards for one in read("set.npz", env(reward), keys={"success": "flag"})])
+        for reward in ("flag", "tolerance")
+    )
+    np.testing.assert_array_equal(by_flag, flags - 1.0)
+    assert (by_tolerance != by_flag).any() and by_tolerance.max() == 0
+    with pytest.raises(UsageError, match=r"it has no rewards, which env\.goal\.reward=env needs"):
+        read("set.npz", env("env"))
 
 
 def spoilt(values):

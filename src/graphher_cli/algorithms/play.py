@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from graphher_cli.algorithms.play_search import Search
+from graphher_cli.algorithms.play_search import Result, Search
 from graphher_cli.envs.outcomes import find_success_key, read_flag
 from graphher_cli.errors import UsageError
 from graphher_cli.goals.relay import Share
@@ -202,8 +202,8 @@ class Player:
         first, *_ = distances = episode.distances
         progress = (first - (min(distances) + distances[-1]) / 2) / max(first, episode.way, THERE)
         progress = max(progress, 0) + 0.1 * (np.ptp(distances) > THERE)  # Any motion is a start.
-        outcome = float(progress), episode.controller.has_lifted, any(episode.successes), success, reward
-        record.search.tell(episode.controller.parameters, *outcome)
+        result = Result(progress, episode.controller.has_lifted, any(episode.successes), success, reward)
+        record.search.tell(episode.controller.parameters, result)
         record.played = [*record.played, success][-RECENT:]
         self.tally[1:] = self.tally[1] + 1, self.tally[2] + success
 

@@ -1,6 +1,7 @@
 """The search for the guided controller's parameters, by an evolution strategy on an archive of noisy trials."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,6 +60,16 @@ def random_parameters(trials: int) -> Parameters:
     )
 
 
+class Result(NamedTuple):
+    """How a trial went, or with arrays as its fields, how each of several did."""
+
+    progress: Any  # the share of the way that the object was brought
+    lifted: Any
+    ever: Any  # whether it succeeded on any step
+    at_end: Any
+    reward: Any  # of its last step
+
+
 @dataclass
 class Search:
     """Holds the last trials of one task, and proposes the next. It draws from NumPy's global generator.
@@ -67,24 +78,21 @@ class Search:
     """
 
     parameters: list[list[float]] = field(default_factory=list)
-    # For each trial: its progress, whether it lifted the object, whether it ever succeeded, whether it did at the end,
-    # and its last reward.
     results: list[list[float]] = field(default_factory=list)
 
-    def tell(
-        self, parameters: Parameters, progress: float, lifted: bool, ever: bool, at_end: bool, reward: float
-    ) -> None:
-        """Adds a trial. Its `progress` is the share of the way that the object was brought."""
+    def tell(self, parameters: Parameters, result: Result) -> None:
+        """Adds a trial."""
         self.parameters = [*self.parameters, list(map(float, parameters))][-ARCHIVE:]
-        self.results = [*self.results, [progress, float(lifted), float(ever), float(at_end), reward]][-ARCHIVE:]
+        self.results = [*self.results, list(map(float, result))][-ARCHIVE:]
 
     def _lift(self) -> Parameters | None:
         """Half of the time, a trial that lifts the object, if pushing it to the goal has kept failing.
 
         Progress then misleads, since the flag depends on how the object got there.
         """
-        progress, lifted, ever, *_ = np.array(self.results).T
-        rng, in_vain = np.random, (progress > ARRIVED) * (1 - ever)
+        trials = Result(*np.array(self.results).T)
+        lifted, ever = trials.lifted, trials.ever
+        rng, in_vain = np.random, (trials.progress > ARRIVED) * (1 - ever)
         is_misled = ever.sum() < 2 * ARRIVALS and in_vain.sum() >= ARRIVALS * (1 + ever.sum())
         if not is_misled or in_vain @ lifted >= 2 * ARRIVALS or rng.random() < 0.5:
             return None
@@ -96,14 +104,14 @@ class Search:
 
     def _ranked(self) -> tuple[np.ndarray, np.ndarray, float]:
         """The mean of the good trials around each one, best first; their values; and the best one's success rate."""
-        parameters, (progress, _, ever, at_end, reward) = np.array(self.parameters), np.array(self.results).T
-        scores = progress + ever + (reward - reward.min()) / (np.ptp(reward) or 1)
+        parameters, trials = np.array(self.parameters), Result(*np.array(self.results).T)
+        scores = trials.progress + trials.ever + (trials.reward - trials.reward.min()) / (np.ptp(trials.reward) or 1)
         scaled = parameters / SCALES
         kernel = np.exp(-np.square(scaled[:, None] - scaled).sum(2) / 3)
         smoothing = kernel / (kernel.sum(1, keepdims=True) + 0.5)  # A lone trial counts for less than several.
         order = np.argsort(-(values := smoothing @ scores), kind="stable")
         weights = kernel[order] * (scores**2 + 1e-9)
-        success = smoothing[order[0]] @ (ever + at_end) / 2
+        success = smoothing[order[0]] @ (trials.ever + trials.at_end) / 2
         return weights @ parameters / weights.sum(1, keepdims=True), values[order], float(success)
 
     def best(self) -> Parameters:

@@ -18,7 +18,7 @@ from gymnasium import spaces
 from graphher_cli.demos import agreement
 from graphher_cli.demos.dataset import SAME_ENV, Dataset, Misfit, RawEpisode, naming
 from graphher_cli.demos.episodes import given_action_space, read_episodes, row_bounds
-from graphher_cli.demos.frames import INFO, STEP_COLUMNS, Frames, Keys, as_dataset, require_known
+from graphher_cli.demos.frames import Frames, Keys, as_dataset, require_known
 from graphher_cli.demos.layout import (
     LENGTH,
     ROWS,
@@ -34,10 +34,10 @@ from graphher_cli.demos.lerobot_reader import open_lerobot
 from graphher_cli.demos.minari_files import open_minari
 from graphher_cli.demos.ogbench_reader import open_ogbench
 from graphher_cli.demos.writing import STOP, play
-from graphher_cli.envs.goal_wrapper import has_goals
+from graphher_cli.envs.goal_wrapper import goal_wrapper, has_goals
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.masks import CHOICES, MASKS, ObservedMask
-from graphher_cli.envs.outcomes import SUCCESS_KEYS
+from graphher_cli.envs.outcomes import read_flag
 from graphher_cli.errors import UsageError, brief
 from graphher_cli.goals.calls import Facts, GoalCalls, Query
 from graphher_cli.goals.functions import Goals, goal_functions
@@ -61,14 +61,15 @@ def open_dataset(source: str) -> Dataset | Frames:
         return open_ogbench(source, path) if path.suffix == ".npz" else open_minari(source)
 
 
-def has_flags(opened: Dataset | Frames, keys: Keys, success_key: str | None = None) -> bool:
-    """Whether a dataset says which of its steps were successes."""
-    if isinstance(opened, Frames):
-        infos = {name.removeprefix(INFO) for name in opened.shapes if name.startswith(INFO)}
-        infos |= set(SUCCESS_KEYS) if "success" in keys or opened.shapes.keys() & STEP_COLUMNS["success"] else set()
-    else:
-        infos = {key for episode in opened.read([0]) for key in episode.infos}
-    return not infos.isdisjoint([success_key] if success_key else SUCCESS_KEYS)
+def has_flags(source: str, env: gymnasium.Env, keys: Keys) -> bool:
+    """Whether a dataset says which of its steps were successes, for an env under `env.goal`."""
+    with naming(source):
+        return _flag_key(_as_datasets(open_dataset(source), env, keys)[0], env) is not None
+
+
+def _flag_key(dataset: Dataset, env: gymnasium.Env) -> str | None:
+    wrapper = goal_wrapper(env)
+    return wrapper and wrapper.flag_key({key: None for episode in dataset.read([0]) for key in episode.infos})
 
 
 def steps_to_fit(source: str, env: gymnasium.Env) -> int:
@@ -85,7 +86,9 @@ def fit_dataset(
     """The dataset as `env` would have given it. Raises `UsageError` if it disagrees with the env's own steps."""
     with naming(source):
         stored = _as_datasets(open_dataset(source), env, keys or {})
-        readings = [_rewarded(one, env) for each in stored for one in _readings(each, env, interface, clip_actions)]
+        readings = [
+            _rewarded(one, each, env) for each in stored for one in _readings(each, env, interface, clip_actions)
+        ]
     count = min(stored[0].n_episodes, SAMPLED_EPISODES) if stored[0].sequential else stored[0].n_episodes
     numbers = np.unique(np.linspace(0, count - 1, SAMPLED_EPISODES).astype(int)).tolist()
     # All readings have the same actions, so the same replays serve for each.
@@ -119,9 +122,8 @@ def _as_datasets(opened: Dataset | Frames, env: gymnasium.Env, keys: Keys) -> li
             misfits.append(misfit)
             continue
         if all(_spaces(dataset) != _spaces(other) for other in datasets):
-            # `env.goal` replaces the rewards, perhaps by a success flag that the table lacks.
-            is_unknown = has_goals(env) and not has_goals(layer) and not has_flags(opened, keys)
-            datasets.append(replace(dataset, has_rewards=False) if is_unknown else dataset)
+            is_replaced = (wrapper := goal_wrapper(env)) and not has_goals(layer) and wrapper.pays != "env"
+            datasets.append(replace(dataset, has_rewards=False) if is_replaced else dataset)
     if not datasets:
         raise misfits[-1]
     return datasets
@@ -131,16 +133,19 @@ def _spaces(dataset: Dataset) -> tuple[spaces.Space, spaces.Space]:
     return dataset.observation_space, dataset.action_space
 
 
-def _rewarded(dataset: Dataset, env: gymnasium.Env) -> Dataset:
-    """The dataset with the rewards of the env's `compute_reward`, if it has none of its own."""
+def _rewarded(dataset: Dataset, stored: Dataset, env: gymnasium.Env) -> Dataset:
+    """A reading of `stored`. Without rewards, it gets those of `compute_reward`, or of the flag if that is the task."""
     if dataset.has_rewards:
         return dataset
+    pays = wrapper.pays if (wrapper := goal_wrapper(env)) else None
+    if pays == "env":
+        raise Misfit("it has no rewards, which env.goal.reward=env needs. Name their column in demos.keys.")
     if not (has_goals(env) and env.has_wrapper_attr("compute_reward")):
         raise Misfit(
             "it has no rewards, and only a goal env can compute them. Set env.goal, or name their column, as in "
             "demos.keys='{reward:a}'."
         )
-    calls = GoalCalls(goal_functions(env), Facts())
+    calls, flag = GoalCalls(goal_functions(env), Facts()), _flag_key(stored, env) if pays == "flag" else None
 
     def rewarded(episode: RawEpisode) -> RawEpisode:
         achieved, desired = (episode.observations[key,] for key in GOAL_KEYS)
@@ -151,9 +156,10 @@ def _rewarded(dataset: Dataset, env: gymnasium.Env) -> Dataset:
             if calls.facts.episodes < SAMPLED_EPISODES:  # Some steps show whether the function takes batches.
                 calls.facts.episodes += 1
                 calls.inspect(query.take(np.linspace(0, length - 1, 4).astype(int)), np.zeros(4))
-            return episode._replace(rewards=calls.rewards(query))
+            rewards = calls.rewards(query)
         except Exception as error:
             raise Misfit(f"it has no rewards, and the env cannot compute them ({brief(error)}). Add them.") from error
+        return episode._replace(rewards=np.array([read_flag(info, flag) - 1.0 for info in infos]) if flag else rewards)
 
     return dataset.map(rewarded)
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 from graphher_cli.demos.dataset import NUMBER, Dataset, Misfit, RawEpisode, checked_leaves, naming, reading
 from graphher_cli.demos.layout import Leaves, leaf_spaces, plain_space
+from graphher_cli.envs.goal_wrapper import GoalMapping, goal_wrapper
 from graphher_cli.envs.outcomes import SUCCESS_KEYS
 from graphher_cli.errors import suggest
 from graphher_cli.spaces.codec import Arrays, Path
@@ -83,7 +84,7 @@ def as_dataset(frames: Frames, env: gymnasium.Env, acted: spaces.Space, keys: Ke
         ours: _listed(keys.get(ours)) or [name for name in usual if name in frames.shapes][:1]
         for ours, usual in STEP_COLUMNS.items()
     }
-    mapping = _goal_mapping(env)
+    mapping = wrapper.mapping if (wrapper := goal_wrapper(env)) else None
     # A goal that `env.goal` takes from the observation is in the columns that the env below it reads.
     may_lack = () if mapping and mapping.desired.is_observed else [(key,) for key in GOAL_KEYS]
     lacking = [path for path in may_lack if path in leaves and not parts[path]]
@@ -94,6 +95,9 @@ def as_dataset(frames: Frames, env: gymnasium.Env, acted: spaces.Space, keys: Ke
         if columns or ours == "action":
             _require_columns(frames, ours, columns, acted if ours == "action" else NUMBER)
     infos = {name.removeprefix(INFO): name for name in frames.shapes if name.startswith(INFO)}
+    # Unless the goal is given or fixed, the table's rewards and flags were for another one.
+    knows_goal = (DESIRED_GOAL,) not in lacking or bool(mapping and mapping.desired.info is None)
+    infos = {key: name for key, name in infos.items() if knows_goal or key not in SUCCESS_KEYS}
     needed = {name for columns in (*parts.values(), *step.values(), infos.values()) for name in columns}
     starts = cache(lambda: _starts(env))
     has_endings = frames.has_last and bool(step["done"] and step["truncated"]) and not lacking
@@ -116,7 +120,7 @@ def as_dataset(frames: Frames, env: gymnasium.Env, acted: spaces.Space, keys: Ke
         is_last = np.arange(length) == length - 1
         terminated = is_last & (of_steps("done") > of_steps("truncated")) & has_endings
         found = {key: table.columns[name][:length] for key, name in infos.items()}
-        if step["success"] and (DESIRED_GOAL,) not in lacking and not found.keys() & set(SUCCESS_KEYS):
+        if step["success"] and knows_goal and not found.keys() & set(SUCCESS_KEYS):
             found |= dict.fromkeys(SUCCESS_KEYS, of_steps("success") != 0)
         actions: Leaves = {(): of_steps("action", acted)}
         rewards = of_steps("reward").astype(float)
@@ -134,7 +138,7 @@ def as_dataset(frames: Frames, env: gymnasium.Env, acted: spaces.Space, keys: Ke
                     one = episode(table)
                 yield one
 
-    has_rewards = bool(step["reward"]) and (DESIRED_GOAL,) not in lacking  # They would be for another goal.
+    has_rewards = bool(step["reward"]) and (DESIRED_GOAL,) not in lacking
     return Dataset(
         frames.source, observed, acted, frames.n_episodes, frames.n_steps, read, sequential=True,
         jpeg=not needed.isdisjoint(frames.videos), has_rewards=has_rewards, has_endings=has_endings,
@@ -188,11 +192,6 @@ def _joined(table: Table, columns: list[str], leaf: spaces.Space) -> np.ndarray:
     return values.reshape(length, *leaf.shape or ())
 
 
-def _goal_mapping(env: gymnasium.Env) -> Any:
-    """Where `env.goal` finds its goals, if the env has that wrapper."""
-    return env.get_wrapper_attr("_mapping") if env.has_wrapper_attr("_mapping") else None
-
-
 def _starts(env: gymnasium.Env) -> Arrays:
     observations = [
         {key: np.array(value) for key, value in env.reset(seed=seed)[0].items()} for seed in range(GOAL_RESETS)
@@ -200,7 +199,7 @@ def _starts(env: gymnasium.Env) -> Arrays:
     return {key: np.array([one[key] for one in observations]) for key in observations[0]}
 
 
-def _achieved(observations: Leaves, mapping: Any, starts: Callable[[], Arrays]) -> np.ndarray:
+def _achieved(observations: Leaves, mapping: GoalMapping | None, starts: Callable[[], Arrays]) -> np.ndarray:
     """The columns that `env.goal` names, or else the only ones in a row that equal the goal at each of some resets."""
     if mapping and mapping.achieved.is_observed and (mapping.achieved.key,) in observations:
         return observations[mapping.achieved.key,][:, mapping.achieved.columns or slice(None)]

@@ -31,6 +31,7 @@ from graphher_cli.spaces.keys import (
     ENDS_OTHERWISE,
     EPISODE_RETURN,
     GOAL_KEYS,
+    GOAL_REWARD,
     GOES_ON,
     STEP_ACTION,
     STEP_ENDING,
@@ -94,6 +95,8 @@ def _store_with_hindsight(
     # Without the flag, the contract must go by the rewards and not take every step for a failure.
     buffer.contract.facts.success_key = flag if flag in episode.infos else None
     infos = _infos(episode, needed, flag or find_success_key(episode.infos))
+    if GOAL_REWARD in env_keys:  # The key says that the rewards are those of the env's own task.
+        infos[-1][GOAL_REWARD] = None
     try:
         buffer.add_episode(episode.observations | _step_columns(episode), infos)
     except UsageError as error:
@@ -126,9 +129,9 @@ def _infos(episode: Episode, needed: Iterable[str], flag: str | None = None) -> 
 
 def reward_check(dataset: Dataset, interface: EnvInterface, env: gymnasium.Env) -> Check | None:
     """Holds episodes to the env's `compute_reward`, if it has one that explains the env's own steps."""
-    # Replayed from another start, an absolute target may be beyond the policy's step.
-    if not dataset.has_rewards:  # That function has given them.
+    if not dataset.has_rewards:  # The env has given them.
         return None
+    # Replayed from another start, an absolute target may be beyond the policy's step.
     real = list(read_episodes(dataset.of(dataset.env_episodes), interface, with_actions=False))
     # An env piece may change the goals, or be what names them.
     for piped, space in ((False, interface.codec.space), (True, interface.observation_space)):

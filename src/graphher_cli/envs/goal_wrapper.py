@@ -106,8 +106,8 @@ class GoalWrapper(gymnasium.Wrapper):
     ) -> None:
         super().__init__(env)
         self.pose, self._looseness = pose or Pose(), float(LEVEL_RATIO) ** np.arange(levels)
-        self.tolerance, self._reward, self._success_key = tolerance, reward, success_key
-        self._mapping = GoalMapping(achieved, desired)
+        self.tolerance, self.pays, self._success_key = tolerance, reward, success_key
+        self.mapping = GoalMapping(achieved, desired)
         space = env.observation_space
         leaves: dict[str, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {OBSERVATION: space}
         if all(key in leaves for key in GOAL_KEYS):
@@ -140,25 +140,36 @@ class GoalWrapper(gymnasium.Wrapper):
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         """Starts an episode, and forgets the goals of the last one."""
         observation, info = self.env.reset(**kwargs)
-        self._mapping.reset()
-        return self._mapping(observation, info), info
+        self.mapping.reset()
+        return self.mapping(observation, info), info
+
+    def flag_key(self, info: Mapping[str, Any]) -> str | None:
+        """Where `info` has the env's flag. Our own `is_success` comes last, since it must not hide that."""
+        keys = [self._success_key] if self._success_key else SUCCESS_KEYS[::-1]
+        return next((key for key in keys if key in info), None)
 
     def step(self, action: Any) -> Any:
         """Steps the env and replaces its reward. `is_success` is the env's flag or, failing that, what is rewarded."""
         observation, own_reward, terminated, truncated, info = self.env.step(action)
-        observation = self._mapping(observation, info)
+        observation = self.mapping(observation, info)
         reward = float(self.compute_reward(observation[ACHIEVED_GOAL], observation[DESIRED_GOAL], info))
         info = {**info, ENV_REWARD: np.asarray(own_reward, float).item()}
-        # Episodes are judged in this order too, since our own `is_success` must not hide the env's flag.
-        key = self._success_key or next((name for name in SUCCESS_KEYS[::-1] if name in info), None)
-        if key is not None or self._reward == "flag":
+        key = self._success_key or self.flag_key(info)
+        if key is not None or self.pays == "flag":
             info.setdefault("is_success", info.get(str(key), False))
-        if self._reward != "tolerance":
+        if self.pays != "tolerance":
             info[GOAL_REWARD] = reward
-            reward = info[ENV_REWARD] if self._reward == "env" else read_flag(info, key or "is_success") - 1.0
+            reward = info[ENV_REWARD] if self.pays == "env" else read_flag(info, key or "is_success") - 1.0
         elif self.tolerance is not None:
             info.setdefault("is_success", reward == 0)
         return observation, reward, terminated, truncated, info
+
+
+def goal_wrapper(env: gymnasium.Env) -> GoalWrapper | None:
+    """The layer that `env.goal` has added, if there is one."""
+    while isinstance(env, gymnasium.Wrapper) and not isinstance(env, GoalWrapper):
+        env = env.env
+    return env if isinstance(env, GoalWrapper) else None
 
 
 class PositionGoals(gymnasium.ObservationWrapper):

@@ -154,7 +154,7 @@ class Periodic(DerivedFeatures):
         """Adds all the sines, then all the cosines."""
         angles = self.values(batch)
         if self.heading:
-            cosine, sine = (features(self._leaf, batch[self.key])[:, index, None] for index in self.heading)
+            cosine, sine = features(self._leaf, batch[self.key])[:, list(self.heading)].split(1, dim=1)
             angles = angles - torch.atan2(sine, cosine)
         return batch | {self.name: _on_circle(angles * self.folds)}
 

@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 
 from graphher_cli.config.settings import DemoSettings, EnvSettings, GoalSettings
-from graphher_cli.demos.fitting import has_flags, open_dataset
+from graphher_cli.demos.fitting import has_flags
 from graphher_cli.envs.adapter import AdaptedEnv, random_action
 from graphher_cli.envs.outcomes import find_success_key
 from graphher_cli.errors import UsageError
@@ -30,9 +30,9 @@ def _lacks_radius(goal: GoalSettings) -> bool:
     return bool(goal.pose.columns) and goal.radius is None and not isinstance(goal.tolerance, list)
 
 
-def _shows_flag(demos: DemoSettings | None, success_key: str | None) -> bool:
+def _shows_flag(demos: DemoSettings | None, env: gymnasium.Env) -> bool:
     """Episodes without the flag cannot teach the task that it sets, since all would seem to fail."""
-    return not (demos and demos.source) or has_flags(open_dataset(demos.source), demos.keys, success_key)
+    return not (demos and demos.source) or has_flags(demos.source, env, demos.keys)
 
 
 def settled_goal(settings: EnvSettings, env: gymnasium.Env, demos: DemoSettings | None = None) -> GoalSettings | None:
@@ -55,7 +55,7 @@ def settled_goal(settings: EnvSettings, env: gymnasium.Env, demos: DemoSettings 
         goal = goal.model_copy(update={"radius": rounded(offset / USUAL_TURN, 2) or 1.0})
     if (reward := goal.reward) == "auto":
         # A goal that needs looser tests to be learnt would be too seldom met for its flag alone to teach it.
-        reward = "flag" if has_flag and goal.n_levels == 1 and _shows_flag(demos, settings.success_key) else "tolerance"
+        reward = "flag" if has_flag and goal.n_levels == 1 and _shows_flag(demos, env) else "tolerance"
     if (tolerance := goal.tolerance) is None:
         if not has_flag and reward != "env":
             raise UsageError(
