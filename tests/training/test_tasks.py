@@ -277,9 +277,10 @@ def test_a_shared_scene_keeps_no_claim_that_one_task_lacks():
         shared_scene({"a": first, "b": Scene.checked(base | {"effector": {"position": [1, 0], "actions": [0, 1]}})})
 
 
-@pytest.mark.parametrize(("count", "n_envs", "copies"), [(3, 4, 4), (50, 4, 1), (50, 6, 2), (50, 7, 7)])
-def test_every_task_is_held_by_equally_many_envs(count, n_envs, copies):
+@pytest.mark.parametrize(("count", "n_envs", "each"), [(3, 4, 3), (50, 5, 10), (49, 5, 10), (50, 4, 13), (50, 7, 10)])
+def test_the_envs_hold_every_task_with_few_copies(count, n_envs, each):
     names = list(map(str, range(count)))
-    assert Counter(name for env in range(n_envs) for name in held_tasks(names, n_envs, env)) == dict.fromkeys(
-        names, copies
-    )
+    held = [held_tasks(names, n_envs, env) for env in range(n_envs)]
+    copies = Counter(name for tasks in held for name in tasks)
+    assert {len(tasks) for tasks in held} == {each} and copies.keys() == set(names)
+    assert max(copies.values()) - min(copies.values()) <= 1

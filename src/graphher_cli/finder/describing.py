@@ -42,12 +42,10 @@ def _add_symmetries(scene: Scene, findings: Findings) -> None:
     starts, columns = findings.steps.starts, findings.steps.after.columns
     # Columns that may place an obstacle or a current make positions matter, and cannot be mirrored.
     surroundings = (starts.columns.std(0) > SLIGHT * columns.std(0) + TINY) & ~findings.with_object
-    if scene.effector.actions is None or scene.points or surroundings[scene.unexplained].any():
-        return
+    has_obstacles = scene.points or surroundings[scene.unexplained].any()
     # If well-aimed grasps lift nothing, the observed point may lie on one finger. A wrist would need mirroring too.
-    if (
-        scene.gripper.action is not None and not (findings.lifter or findings.effector.fitted)
-    ) or scene.effector.heading:
+    is_lopsided = scene.gripper.action is not None and not (findings.lifter or findings.effector.fitted)
+    if scene.effector.actions is None or has_obstacles or is_lopsided or scene.effector.heading:
         return
     places, home = np.vstack(starts[1:]), findings.effector.position(starts.columns).mean(0) + (scene.effector.tip or 0)
     for name, axis in zip(PLANE_AXES, scene.plane, strict=True):

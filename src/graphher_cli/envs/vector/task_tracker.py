@@ -1,5 +1,6 @@
 """Chooses the task of each training episode, so that steps go where they are needed."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ FEWEST_EACH = 10  # An env needs this many tasks to choose from, or the steps co
 
 def held_tasks(names: Sequence[str], n_envs: int, index: int) -> list[str]:
     """The tasks of one training env. Many are divided among the envs, since each copy of a simulator takes memory."""
-    parts = max(count for count in range(1, max(len(names) // FEWEST_EACH, 1) + 1) if n_envs % count == 0)
-    return list(names[index % parts :: parts])
+    count = len(names)
+    dealt = sorted(range(count), key=lambda task: task % n_envs)  # Neighbours in the list are often alike.
+    first, size = index * count // n_envs, max(math.ceil(count / n_envs), FEWEST_EACH)
+    return [names[task] for task in sorted({dealt[place % count] for place in range(first, first + size)})]
 
 
 class TaskTracker(EpisodeTracker):
