@@ -128,6 +128,14 @@ def test_what_the_goal_leaves_open_is_measured_stored_and_kept(env_id, given, se
     assert (goal["reward"], goal["tolerance"]) == settled and train("run", words) == 0
 
 
+@pytest.mark.parametrize("reward", ["auto", "tolerance"])
+def test_init_from_takes_the_inputs_that_its_sources_reward_gave(reward):
+    words = ["env.id=Flagged-v0", "env.goal={achieved:[1],desired:{offset:[100]}}", "buffer=her", "scene=null"]
+    words = unregistered("Columns", "td3", "mlp", "env.max_episode_steps=5", *words)
+    runs = trained("first", words, f"+env.goal.reward={reward}"), trained("second", words, "init_from=first")
+    assert {RunFolder(run).read_config()["env"]["goal"]["reward"] for run in runs} == {reward.replace("auto", "flag")}
+
+
 def test_without_a_flag_a_tolerance_is_asked_for(capsys):
     assert train("run", unregistered("Columns", "td3", "mlp", "env.goal={achieved:[1,2],desired:[3,4]}")) == 2
     assert "Set env.goal.tolerance" in capsys.readouterr().err

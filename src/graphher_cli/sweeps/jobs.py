@@ -166,8 +166,9 @@ class JobPlanner:
     def _accept(self, job: Job) -> tuple[Settings, SpaceFacts, Scene | None]:
         from graphher_cli.training.checks import accept
         from graphher_cli.training.inspection import OpenEnv, read_spaces
+        from graphher_cli.training.open_goal import with_goal_of_source
 
-        draft = self._draft(job)
+        draft = with_goal_of_source(self._draft(job))
         with contextlib.closing(OpenEnv()) as open_env:
             plan = read_spaces(draft, open_env)
             settings, _ = accept(draft, plan, open_env)

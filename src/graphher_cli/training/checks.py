@@ -49,7 +49,7 @@ from graphher_cli.training.demonstrations import (
 )
 from graphher_cli.training.device import choose_device, require_device
 from graphher_cli.training.inspection import OpenEnv, Plan, Task, inspect_task, read_spaces, settle, success_rule
-from graphher_cli.training.open_goal import goal_steps, settled_goal
+from graphher_cli.training.open_goal import goal_steps, settled_goal, with_goal_of_source
 from graphher_cli.training.probe import SHARING_TEST_STEPS, Probe, most_probe_steps, trial_envs
 from graphher_cli.training.scene_search import SceneSearch, most_scene_steps
 from graphher_cli.training.symmetry import widened
@@ -101,7 +101,7 @@ def check(run: Draft | Settings, open_env: OpenEnv | None = None, resuming: bool
     """
     with contextlib.closing(open_env or OpenEnv()) as open_env:
         if isinstance(run, Draft):
-            plan = read_spaces(run, open_env)
+            plan = read_spaces(run := with_goal_of_source(run), open_env)
             planned, parts = accept(run, plan, open_env)
             _announce(planned, open_env, most_scene_steps(plan.scene, run.chosen(plan.facts)))
             if planned.env.task_names:

@@ -3,11 +3,13 @@
 import gymnasium
 import numpy as np
 
+from graphher_cli.config.draft import Draft
 from graphher_cli.config.settings import DemoSettings, EnvSettings, GoalSettings
 from graphher_cli.demos.fitting import has_flags
 from graphher_cli.envs.adapter import AdaptedEnv, random_action
 from graphher_cli.envs.outcomes import find_success_key
 from graphher_cli.errors import UsageError
+from graphher_cli.runs.folder import RunFolder
 from graphher_cli.scenes.scene import rounded
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL
 from graphher_cli.spaces.poses import LEVEL_RATIO
@@ -33,6 +35,18 @@ def _lacks_radius(goal: GoalSettings) -> bool:
 def _shows_flag(demos: DemoSettings | None, env: gymnasium.Env) -> bool:
     """Episodes without the flag cannot teach the task that it sets, since all would seem to fail."""
     return not (demos and demos.source) or has_flags(demos.source, env, demos.keys)
+
+
+def with_goal_of_source(draft: Draft) -> Draft:
+    """A draft with the reward and the radius of the run of `init_from`, whose weights fit no other inputs."""
+    run = draft.config.get("init_from")
+    if not (
+        isinstance(run, str) and RunFolder(run).is_run() and (goal := RunFolder(run).read_config()["env"].get("goal"))
+    ):
+        return draft
+    # The env itself must show a flag, so only a reward that needs none is taken over.
+    reward = "auto" if goal["reward"] == "flag" else goal["reward"]
+    return draft.with_goal(GoalSettings.checked(goal | {"tolerance": None, "reward": reward}, "env.goal."))
 
 
 def settled_goal(settings: EnvSettings, env: gymnasium.Env, demos: DemoSettings | None = None) -> GoalSettings | None:
