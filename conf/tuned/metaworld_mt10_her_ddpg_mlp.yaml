@@ -3,7 +3,7 @@
 defaults: [metaworld_her_ddpg_mlp, _self_]
 tuning: metaworld_mt10_her_ddpg_mlp
 total_steps: 200_000
-n_envs: 2 # One pass of the policy serves both.
+n_envs: 5 # One pass of the policy serves all five, and their workers keep two cores busy.
 pass_mark: {success_rate: 0.9}
 eval: {every: 100_000, episodes: 10}
 log: {every: 10_000}

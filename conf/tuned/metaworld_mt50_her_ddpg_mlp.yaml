@@ -3,7 +3,6 @@
 defaults: [metaworld_mt10_her_ddpg_mlp, _self_]
 tuning: metaworld_mt50_her_ddpg_mlp
 total_steps: 1_500_000
-n_envs: 5 # Each holds ten of the tasks.
 pass_mark: {success_rate: 0.85}
 eval: {every: 750_000}
 log: {every: 50_000}
