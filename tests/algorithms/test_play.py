@@ -121,3 +121,12 @@ def test_a_policy_learns_to_open_a_faucet_from_the_flag_alone():
     run = trained("run", task, "log.every=2000")
     assert column(run, "eval/success_any_step")[-1] >= 0.6
     assert column(run, "play/share")[0] > column(run, "play/share")[-1]
+
+
+@pytest.mark.slow
+def test_play_builds_towers_turn_by_turn_and_their_steps_are_imitated():
+    task = ("env=fetch_stack", "env.kwargs.n_objects=4", "n_envs=1", "total_steps=1500", "eval.episodes=0")
+    run = trained("run", task, "scene.play.share=1", "log.every=1500", *SMALL)
+    built = [int(row["length"]) for row in rows(run, "episodes") if row["success"] == "1"]
+    assert len(built) >= 4 and max(built) < 200  # The env's own limit would leave the hand idle.
+    assert column(run, "train/cloned_share")[-1] > 0.2

@@ -30,6 +30,17 @@ class Clock(gym.Env):
         return np.float32([self.steps]), self.steps, False, False, {"success": self.steps == 2}
 
 
+class Ending(Clock):
+    """Ends with its success, and again without one."""
+
+    def step(self, action):
+        observation, reward, _, _, info = super().step(action)
+        return observation, reward, self.steps in (2, 4), False, info
+
+
+gym.register("Ending-v0", Ending, max_episode_steps=9)
+
+
 @pytest.mark.parametrize(("has_goal", "rewards"), [(False, [6, 15, 7, 6]), (True, [-1, 0, -1, -1])])
 def test_the_learner_sees_decisions_and_the_logs_see_env_steps(has_goal, rewards):
     env = GoalWrapper(Clock(), Place(), Place(value=[6]), 0.1) if has_goal else Clock()
@@ -73,6 +84,13 @@ def test_predict_holds_each_envs_action_from_that_envs_own_start():
         action, state = agent.predict([space.sample(), space.sample()], state, starts)
         actions.append(action)
     assert (np.diff(actions, axis=0) != 0).any(axis=-1).T.tolist() == [[False, True, False], [True, False, True]]
+
+
+def test_training_alone_goes_on_past_a_success():
+    more = ("env=gym", "env.id=Ending-v0", "env.train_past_success=true", "total_steps=40", "scene=null")
+    run = trained("run", tiny("Point", "replay", "sac", *more))
+    assert {(row["length"], row["terminated"]) for row in rows(run, "episodes")} == {("4", "1")}
+    assert info(run)["last_eval"]["length"] == 2
 
 
 def test_a_repeat_is_refused_with_demonstrations(capsys):

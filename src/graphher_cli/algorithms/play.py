@@ -14,10 +14,11 @@ from graphher_cli.errors import UsageError
 from graphher_cli.goals.relay import Share
 from graphher_cli.scenes.controller import THERE, Controller, Parameters
 from graphher_cli.spaces.codec import Arrays
-from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION, TASK
+from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL, OBSERVATION, TASK, TASK_CHANGED
 
 RECENT = 10  # episodes, over which the controller's and the policy's success are compared
 HELD = (3, 12)  # A trial ends after a random number of decisions of success on end, in this range.
+LONGEST_TURN = 60  # decisions. The episode then ends, since a stuck or fallen object would use up the rest of it.
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Play:
     :param vertical: which of three axes points up.
     :param grip_action: the action that works the fingers.
     :param grip_closes: the value of that action that closes them.
+    :param turns: the observations show one of several objects at a time. Each object's turn is a trial.
     :param episodes: the first so many episodes of each task are all play.
     :param share: the share of later episodes that are play while the policy does no better. It falls to a third
         once the policy does, and with the policy's failures to zero.
@@ -52,6 +54,7 @@ class Play:
     vertical: Literal[0, 1, 2] = 2
     grip_action: NonNegativeInt | None = None
     grip_closes: Literal[-1, 1] = -1
+    turns: bool = False
     episodes: NonNegativeInt = 15
     share: Share = 0.75
     noise: NonNegativeFloat = 0.1
@@ -106,7 +109,7 @@ class Play:
 
 @dataclass
 class Episode:
-    """One env's open episode. Without a controller, the policy acts."""
+    """One env's open episode, or the turn that it is in. Without a controller, the policy acts."""
 
     task: int
     controller: Controller | None
@@ -149,7 +152,7 @@ class Player:
         return sum(episode.controller is not None for episode in self.episodes.values())
 
     def steer(self, observation: Arrays, actions: np.ndarray) -> list[int]:
-        """Overwrites the actions of the envs that are in play. Returns those whose trial ends with this action."""
+        """Overwrites the actions of the envs that are in play. Returns those whose episode ends with this action."""
         play, ending = self.play, []
         for env, action in enumerate(actions):
             fingertips = observation[OBSERVATION][env, play.effector]
@@ -162,8 +165,13 @@ class Player:
                     episode.way, episode.distances = float(np.linalg.norm(goal - item)), []
                 episode.distances.append(float(np.linalg.norm(controller.parameters.aim(goal) - item)))
                 succeeds = episode.successes and episode.successes[-1]
-                if sum(episode.successes[-episode.held :]) == episode.held or (controller.done and not succeeds):
+                is_held = sum(episode.successes[-episode.held :]) == episode.held
+                if play.turns:  # A turn ends by itself once the hand has left, unless it is the last.
+                    is_held = controller.done and controller.decisions > max(HELD)
+                if is_held or (controller.done and not succeeds):
                     ending.append(env)
+            elif play.turns and len(episode.successes) >= LONGEST_TURN:
+                ending.append(env)
             if play.low or play.high:
                 play.confine(action, fingertips, episode.fingertips)
             episode.fingertips = fingertips
@@ -171,41 +179,56 @@ class Player:
 
     def _start(self, observation: Arrays, env: int, fingertips: np.ndarray) -> Episode:
         task = int(observation[TASK][env].item()) if TASK in observation else 0
-        record, controller = self.records.setdefault(task, Record()), None
-        if np.random.random() < record.share(self.play):
-            flat = len(fingertips) == 2
-            parameters = record.search.ask(can_lift=not flat and self.play.grip_action is not None)
-            controller = Controller(parameters, 0.85 * self.play.lag, flat)
+        record = self.records.setdefault(task, Record())
+        self.episodes[env] = self._trial(task, np.random.random() < record.share(self.play), fingertips)
         record.episodes += 1
-        self.episodes[env] = Episode(task, controller, fingertips, np.random.randint(*HELD))
         return self.episodes[env]
+
+    def _trial(self, task: int, is_play: bool, fingertips: np.ndarray) -> Episode:
+        play, flat, controller = self.play, len(fingertips) == 2, None
+        if is_play:
+            parameters = self.records[task].search.ask(can_lift=not flat and play.grip_action is not None)
+            controller = Controller(parameters, 0.85 * play.lag, flat, play.turns)
+        return Episode(task, controller, fingertips, np.random.randint(*HELD))
 
     def observe(self, observation: Arrays, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """Takes in the result of a vector env's step."""
         for env, info in enumerate(infos):
             episode = self.episodes[env]
-            if key := find_success_key(info):
-                episode.successes.append(read_flag(info, key))
+            if not self.play.turns and (key := find_success_key(info)):
+                success = read_flag(info, key)
             else:
                 last = info.get("terminal_observation") or {key: values[env] for key, values in observation.items()}
-                distance = np.linalg.norm(last[ACHIEVED_GOAL] - last[DESIRED_GOAL])
-                episode.successes.append(bool(distance <= self.play.tolerance))
+                success = bool(np.linalg.norm(last[ACHIEVED_GOAL] - last[DESIRED_GOAL]) <= self.play.tolerance)
+            if self.play.turns and info.get(TASK_CHANGED) and not (success or dones[env]):
+                self._tell(episode)
+                self.episodes[env] = self._trial(episode.task, episode.controller is not None, episode.fingertips)
+                continue
+            episode.successes.append(success)
             if dones[env]:
-                self._finish(self.episodes.pop(env), float(rewards[env]))
+                self._tell(episode, None if self.play.turns else float(rewards[env]))
+                self._count(self.episodes.pop(env))
 
-    def _finish(self, episode: Episode, reward: float) -> None:
+    def _tell(self, episode: Episode, reward: float | None = None) -> None:
+        """Tells the search of a trial. A turn has no `reward`, since the env's also counts the other objects."""
+        if episode.controller is None or not episode.successes:
+            return
+        distances, success = episode.distances, episode.successes[-1]
+        first = distances[0]
+        progress = (first - (min(distances) + distances[-1]) / 2) / max(first, episode.way, THERE)
+        progress = max(progress, 0) + 0.1 * (np.ptp(distances) > THERE)  # Any motion is a start.
+        reward = success if reward is None else reward
+        result = Result(progress, episode.controller.has_lifted, any(episode.successes), success, reward)
+        self.records[episode.task].search.tell(episode.controller.parameters, result)
+
+    def _count(self, episode: Episode) -> None:
         record, success = self.records[episode.task], episode.successes[-1]
         self.tally[0] += 1
         if episode.controller is None:
             record.own = [*record.own, success][-RECENT:]
-            return
-        first, *_ = distances = episode.distances
-        progress = (first - (min(distances) + distances[-1]) / 2) / max(first, episode.way, THERE)
-        progress = max(progress, 0) + 0.1 * (np.ptp(distances) > THERE)  # Any motion is a start.
-        result = Result(progress, episode.controller.has_lifted, any(episode.successes), success, reward)
-        record.search.tell(episode.controller.parameters, result)
-        record.played = [*record.played, success][-RECENT:]
-        self.tally[1:] = self.tally[1] + 1, self.tally[2] + success
+        else:
+            record.played = [*record.played, success][-RECENT:]
+            self.tally[1:] = self.tally[1] + 1, self.tally[2] + success
 
     def diagnostics(self) -> dict[str, float]:
         """The share of the episodes since the last call that were play, and the share of those that succeeded."""

@@ -46,7 +46,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Episodes = Annotated[int, Field(gt=0, le=limits.MAX_SIZES["eval.episodes"])]  # What one command may play.
 Target = Annotated[dict[str, Any], pydantic.BeforeValidator(_with_target)]  # An object for Hydra to instantiate.
 ColumnName = Annotated[str, pydantic.AfterValidator(_column_name)]
-OWN_REWARDS = ("flag", "env")  # With these as `env.goal.reward`, the tolerance serves hindsight alone.
+# With these as `env.goal.reward`, the tolerance serves hindsight alone. An unsettled `auto` pays as `flag` does.
+OWN_REWARDS = ("flag", "env", "auto")
 
 
 class GoalPlace(Section):
@@ -135,6 +136,9 @@ class EnvSettings(Section):
     )
     training_episode_steps: PositiveInt | None = setting(
         None, "Truncates training episodes after this many env steps. Evaluation keeps the env's own limit."
+    )
+    train_past_success: bool = setting(
+        False, "Training episodes go on where the env ends them with a success. It must bear being stepped on."
     )
     wrappers: list[Target] = setting([], "Gymnasium wrappers, innermost first, each with a `_target_`.")
     goal: GoalSettings | None = setting(None, "Makes a goal env of one that keeps its goal in columns or in `info`.")

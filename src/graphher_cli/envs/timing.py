@@ -1,4 +1,4 @@
-"""The time scale of training: how long an action is held, and when an episode is cut short."""
+"""The time scale of training: how long an action is held, and when an episode ends."""
 
 import copy
 from typing import Any
@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 
 from graphher_cli.envs.goal_wrapper import has_goals
+from graphher_cli.envs.outcomes import find_success_key, read_flag
 from graphher_cli.spaces.keys import ENV_REWARD, ENV_STEPS
 
 
@@ -36,6 +37,20 @@ class ActionRepeat(gymnasium.Wrapper):
 def with_repeat(env: gymnasium.Env, repeat: int) -> gymnasium.Env:
     """`env` in an `ActionRepeat`, if there is anything to repeat."""
     return ActionRepeat(env, repeat) if repeat > 1 else env
+
+
+class PastSuccess(gymnasium.Wrapper):
+    """Goes on where the env ends an episode with a success, so that a loose test does not hide the rest of a task."""
+
+    def __init__(self, env: gymnasium.Env, success_key: str | None) -> None:
+        super().__init__(env)
+        self._key = success_key
+
+    def step(self, action: Any) -> Any:
+        """Steps the env."""
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        succeeds = (key := self._key or find_success_key(info)) and read_flag(info, key)
+        return observation, reward, terminated and not succeeds, truncated, info
 
 
 class TrainingLimit(gymnasium.Wrapper):

@@ -45,6 +45,8 @@ def checked_scene(scene: Scene, trials: Trials, reward: Reward | None, box: Box 
         return scene
     found = described(search.findings(declared), reward, scene.keys)
     wanted = {"way"} if scene.effector.stride else flat_keys(found.as_config()).keys() - CHOICES
+    if scene.objects:  # The trials saw only the first, which says nothing of the others or of the task's way.
+        wanted &= {"effector.stride", "effector.lag"}
     return completed_by(scene.model_dump(exclude_unset=True), found, wanted)
 
 
@@ -60,7 +62,11 @@ def completed_by(given: dict[str, Any], found: Scene, wanted: set[str] | None = 
     clashes = {key for key, columns in roles.items() if taken.intersection(columns)} - {"effector.position"}
     clashes |= {key for keys in TOGETHER if keys & own.keys() for key in keys}
     clashes |= {"gripper.closes"} if own.get("gripper.action", found.gripper.action) != found.gripper.action else set()
-    added = {key: value for key, value in new.items() if key in (wanted or new) and key not in clashes | own.keys()}
+    added = {
+        key: value
+        for key, value in new.items()
+        if key in (new if wanted is None else wanted) and key not in clashes | own.keys()
+    }
     return Scene.checked(nested_keys(added | own | {"found": sorted(added.keys() - {"found_in", "in_demonstrations"})}))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, FAR, SIGMAS, SLIGHT, TINY
+from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, FAR, FEWEST_TOUCHES, SIGMAS, SLIGHT, TINY
 from graphher_cli.finder.steps import State, Steps
 from graphher_cli.pipelines import Call
 from graphher_cli.pipelines.learner import Mirror
@@ -33,6 +33,10 @@ def scene_mirror_fault(scene: Scene, axis: PlaneAxis, steps: Steps) -> str | Non
     piece.keys = [OBSERVATION]  # The steps' vectors are joined already.
     piece.output_space(_vectors({OBSERVATION: steps.after.columns.shape[1], ACHIEVED_GOAL: scene.dimensions}))
     hidden = [*whole.ignore, *scene.joints.position, *scene.joints.velocity]
+    touched = set(steps.trial[np.abs(steps.change.object).max(1) > EXACT * scene.precision])
+    if len(touched) < FEWEST_TOUCHES:  # Its trembling at rest, or one knock, may favour a side by chance.
+        turning = ("object.tilt", "object.yaw", "object.spin")
+        hidden += [column for role, columns in whole.roles() if role in turning for column in columns]
     hidden += [column for column, source in scene.previous.items() if source in hidden]
 
     def seen(state: State) -> State:

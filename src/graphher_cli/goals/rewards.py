@@ -167,6 +167,8 @@ class Rewards:
 
     def has_succeeded(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
         """Whether episodes with these first and last rewards have come to the best one, and did not start there."""
+        if self.objects.credit_within:  # The costs of a step at the goal are less than that of missing it.
+            return (first <= -1) & (last > -1)
         return (last > first) & (last >= self.contract.facts.reward_range[1] - SLACK)
 
     def real(self, step: Any) -> Outcome:

@@ -12,6 +12,7 @@ from numpy.linalg import norm
 APPROACH, GRIP, CARRY, RELEASE = range(4)
 THERE = 0.25  # strides: nearer than this to a point, the effector or the object is at it
 AT_REST = 0.1  # strides a decision
+CLEAR = 4.0  # strides above an object that has been put down
 PATIENCE = 25  # the most decisions for the approach, and for the carrying
 OPEN, SHUT = -1.0, 1.0
 
@@ -53,11 +54,14 @@ class Controller:
     """Plays one episode. Positions are (x, y, z) with z up, and in a flat world z is 0.
 
     :param coast: the decisions' worth of its last move that the effector still travels after it is told to stop.
+    :param among_others: other objects may stand as high as the goal, and wait for their turn. So it comes from above
+        that height, never grasps below the object's centre, and always lets go.
     """
 
     parameters: Parameters
     coast: float
     flat: bool = False
+    among_others: bool = False
     phase: int = APPROACH
     decisions: int = 0  # in this phase
     resting: int = 0  # decisions on end in which what should move has not
@@ -73,6 +77,8 @@ class Controller:
         self.last, self.decisions = now, self.decisions + 1
         axes = LEVEL if self.flat else 1.0
         aim, contact = p.aim(goal) * axes, (item + np.array([p.contact_x, p.contact_y, p.contact_z])) * axes
+        if self.among_others:
+            contact[2] = max(contact[2], item[2])
         if self.phase in (APPROACH, GRIP):
             away = np.minimum(aim - item, [np.inf, np.inf, 0])  # Nothing is approached from below.
             gap = contact - max(p.behind, 0) * away / max(norm(away), norm(aim - item) / 2, 1e-9) - effector
@@ -84,18 +90,22 @@ class Controller:
                 counts = LEVEL + UP / 2.5 if grips else 1.0
                 is_there = min(norm(gap * counts), 1.5 * norm(error * counts)) < THERE
                 if not (is_there or self.resting >= 2 or self._is_overdue):
-                    return self._approach(error, effector - item), p.fingers_before
+                    hover = max(p.hover, 0) + self.among_others * max(goal[2] - item[2], 0)
+                    return self._approach(error, effector - item, hover), p.fingers_before
                 self._enter(GRIP)
             if grips and not self._is_overdue:
                 return error.clip(-1, 1), p.fingers_after
             self._enter(CARRY)
             self.held_at = now
-        if self.phase == CARRY and not (p.release > 0 and (norm(aim - item) < THERE or self.resting >= 2)):
+        releases = p.release > 0 or self.among_others
+        if self.phase == CARRY and not (releases and (norm(aim - item) < THERE or self.resting >= 2)):
             return self._carry(now, motion, contact, aim), p.fingers_after
         if self.phase == CARRY:
             self._enter(RELEASE)
         self.done = self.decisions > p.wait + 1
-        return UP * axes * self._is_overdue, OPEN
+        # Among other objects the episode goes on, and a policy that copied an endless rise would never come back.
+        rise = np.clip(item[2] + CLEAR - effector[2], -1, 1) if self.among_others else 1
+        return UP * axes * self._is_overdue * rise, OPEN
 
     @property
     def _is_overdue(self) -> bool:
@@ -107,15 +117,15 @@ class Controller:
     def _note_rest(self, motion: np.ndarray) -> None:
         self.resting = self.resting + 1 if norm(motion) < AT_REST and self.decisions > 1 else 0
 
-    def _approach(self, error: np.ndarray, from_item: np.ndarray) -> np.ndarray:
+    def _approach(self, error: np.ndarray, from_item: np.ndarray, hover: float) -> np.ndarray:
         """Keeps the effector high until it is over the point, or in a flat world leads it round the object."""
         far = norm(error * LEVEL)
         if self.flat:
             side = np.cross(UP, from_item) / (norm(from_item) + 1e-9)
-            if from_item @ error < 0 and norm(from_item) < max(self.parameters.hover, 0) and far > norm(from_item):
+            if from_item @ error < 0 and norm(from_item) < hover and far > norm(from_item):
                 error = side * np.copysign(far, side @ error)
             return error / max(np.abs(error).max(), 1)
-        error = error + UP * np.clip(3 * (far - 0.4), 0, max(self.parameters.hover, 0))
+        error = error + UP * np.clip(3 * (far - 0.4), 0, hover)
         if error[2] > 1 and far < 3:  # It is beside the object, and must rise before it crosses.
             error = error * (UP + LEVEL / error[2] ** 2)
         return error.clip(-1, 1)

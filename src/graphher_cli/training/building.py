@@ -19,7 +19,7 @@ from graphher_cli.envs.goal_wrapper import charge_early_endings
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import OutcomeRecorder, SuccessRule
 from graphher_cli.envs.seeding import TRAINING, SeededEpisodes
-from graphher_cli.envs.timing import TrainingLimit, with_repeat
+from graphher_cli.envs.timing import PastSuccess, TrainingLimit, with_repeat
 from graphher_cli.envs.vector import RecordVecEnv, SharedMemoryVecEnv
 from graphher_cli.envs.vector.task_tracker import TaskTracker, held_tasks
 from graphher_cli.envs.vector.tracker import EpisodeTracker
@@ -123,6 +123,8 @@ def build_envs(
             env = build_tasks(settings.env, held_tasks(names, settings.n_envs, index), settings.seed, **kwargs)
         else:
             env = build_env(settings.env, settings.seed, **kwargs)
+        if settings.env.train_past_success:
+            env = PastSuccess(env, rule.key)
         keys, limit = settings.log.info_keys, settings.env.training_episode_steps
         return wrap_for_training(env, interface, rule, settings.seed, index, TRAINING, keys, gamma, limit)
 

@@ -72,7 +72,7 @@ class OpenEnv:
 
     def __call__(self, settings: EnvSettings, seed: int) -> gymnasium.Env:
         """The env of these settings."""
-        unused = {"per_env_kwargs", "entity_graph", "action_repeat", "training_episode_steps"}
+        unused = {"per_env_kwargs", "entity_graph", "action_repeat", "training_episode_steps", "train_past_success"}
         wanted = seed, settings.model_dump(exclude=unused)
         if self._env is None or wanted != self._built_from:
             self.close()

@@ -122,7 +122,7 @@ def search_scene(config: Config, env: gymnasium.Env) -> SceneSearch:
         return none(error if isinstance(error, NoScene) else f"the trials ended in {brief(error)}")
     if layout is not None:
         scene.keys, scene.objects = layout["keys"], Objects(columns=layout["columns"])
-        scene.way = scene.effector.stride = None  # One object's way says nothing of the task's time scale.
+        scene.way = None  # One object's way says nothing of the task's time scale.
     if given:
         scene = _declared(completed_by(given, scene).as_config(), config, env)
     return SceneSearch(scene, trials.n_steps, dataset=dataset, actions=[actions for _, actions in trials.played])
@@ -179,7 +179,7 @@ def check_declared(scene: Scene, config: Config, env: gymnasium.Env, is_final: b
     with _refusing_declaration():
         trials = _trials_of(scene, config, env)
         reward = reward_of(config, env, trials, many=scene.objects is not None)
-        scene = checked_scene(scene, trials, reward, _box(scene.as_config(), trials), not (is_final or scene.objects))
+        scene = checked_scene(scene, trials, reward, _box(scene.as_config(), trials), not is_final)
     return SceneSearch(scene, trials.n_steps, actions=[actions for _, actions in trials.played])
 
 
