@@ -1,4 +1,4 @@
-"""A scripted controller that builds the tower of graphher/FetchStack-v0. The benchmarks use it too."""
+"""A scripted controller that builds the tower of graphher/FetchStack-v0."""
 
 import numpy as np
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import minari
 import numpy as np
-from harness import ROOT, RUNS, Ours, median, percentages, preset_steps, run_parts, save_curves, steps_of, table
+from harness import RUNS, Ours, median, percentages, preset_steps, run_parts, save_curves, steps_of, table
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
@@ -19,9 +19,6 @@ from graphher_cli.demos import write_dataset
 from graphher_cli.demos.dataset import RawEpisode
 from graphher_cli.demos.lerobot_writer import write_lerobot
 from graphher_cli.envs.factory import make_env
-
-sys.path.append(str(ROOT / "tests"))
-from cube_controller import TowerBuilder
 
 SEEDS = range(1, 4)  # Cloning was tuned on seed 0.
 DATASETS = RUNS / "datasets"
@@ -81,15 +78,6 @@ def fetch_dataset(kinds: str, seed: int) -> Path:
     if not (folder / "data").exists():
         episodes = 300 if kinds == "playing" else 25
         write_dataset(folder, make_env(FETCH), Demonstrator(kinds.split("_"), seed), episodes, seed)
-    return folder
-
-
-def tower_dataset(episodes: int, n_objects: int | Sequence[int] = 3, seed: int = 0) -> Path:
-    """Scripted demonstrations for `env=fetch_stack`. A dataset that is already there is reused."""
-    folder = DATASETS / f"towers{'to'.join(map(str, np.ravel(n_objects)))}_{episodes}_{seed}"
-    if not (folder / "data").exists():
-        env = make_env("graphher/FetchStack-v0", {"n_objects": n_objects})
-        write_dataset(folder, env, TowerBuilder(), episodes, seed)
     return folder
 
 

@@ -7,7 +7,6 @@ from operator import getitem
 import gymnasium
 import numpy as np
 from cubes import Score, score
-from demos import tower_dataset
 from harness import Ours, judge, policy_of, preset_steps, run_parts, settings_of, table
 
 from graphher_cli.envs.factory import make_env
@@ -16,7 +15,7 @@ SEEDS, ONE_SEED = range(3), range(1)
 TOWER_SEEDS, ONE_TOWER_SEED = range(3, 6), range(3, 4)  # Lower seeds helped to choose the stacking presets.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
-TALL_STEPS, DEMONSTRATED_STEPS = 300_000, 50_000
+TALL_STEPS = 70_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):
@@ -63,10 +62,11 @@ def stack() -> None:
 
 
 def tall() -> None:
-    """One seed's tower policy goes on to train on up to six cubes."""
-    source = trained("fetch_stack", *ONE_TOWER_SEED, ["env=fetch_stack"], preset_steps("env=fetch_stack", "buffer=her"))
-    more = [f"init_from={source.folder}", "curriculum=[]", "env.kwargs.n_objects=[3,6]", f"total_steps={TALL_STEPS}"]
-    by_count("fetch_stack", [4, 5, 6], "tall", more, ONE_TOWER_SEED)
+    by_count("fetch_stack", [4, 6, 7], "tall", ["env.kwargs.n_objects=6", f"total_steps={TALL_STEPS}"], ONE_TOWER_SEED)
+
+
+def no_play() -> None:
+    by_count("fetch_stack", [3], "no_play", ["scene.play=false"], ONE_TOWER_SEED)
 
 
 def plain() -> None:
@@ -76,13 +76,6 @@ def plain() -> None:
 
 def no_curriculum() -> None:
     by_count("fetch_rearrange", [3, 6], "no_curriculum", ["curriculum=[]"], ONE_SEED)
-    by_count("fetch_stack", [3, 4], "tower_no_curriculum", ["curriculum=[]"], ONE_TOWER_SEED)
-
-
-def demonstrated() -> None:
-    """The script moves at the arm's full speed, so the learner must be allowed that too."""
-    more = [f"demos.source={tower_dataset(25)}", "curriculum=[]", "pipeline.action.rescale_action=null"]
-    by_count("fetch_stack", [3], "demonstrated", [*more, f"total_steps={DEMONSTRATED_STEPS}"], ONE_TOWER_SEED)
 
 
 def rearranging_values() -> list[str]:
@@ -143,4 +136,4 @@ def panda_stack() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, rearrange, stack, panda_stack, graph, flat, plain, no_curriculum, demonstrated, tall)
+    run_parts(__doc__, rearrange, stack, panda_stack, graph, flat, plain, no_play, no_curriculum, tall)
