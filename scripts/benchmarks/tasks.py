@@ -75,11 +75,12 @@ def mt50() -> None:
 
 
 def held_out() -> None:
-    """Both arms have MT50's networks and settings, and differ only in `init_from`."""
+    """Both arms have MT50's networks and MT10's half an update a decision, and differ only in `init_from`."""
     names = Request.parse(["env=metaworld_mt50"]).draft().env.task_names
     others, five = ([f"env.tasks.{name}=null" for name in names if (name in HELD_OUT) == held] for held in (1, 0))
-    source, _ = trained("held_out_source", 0, "env=metaworld_mt50", *others, "total_steps=540000", "eval.episodes=10")
-    five += ["env=metaworld_mt50", "total_steps=200000", "eval.every=10000", "eval.episodes=20", "eval.stop_at=0.9"]
+    learner = ["env=metaworld_mt50", "algo.gradient_steps=25"]
+    source, _ = trained("held_out_source", 0, *learner, *others, "total_steps=540000", "eval.episodes=10")
+    five += [*learner, "total_steps=200000", "eval.every=10000", "eval.episodes=20", "eval.stop_at=0.9"]
     rows = []
     for name, start in (("from_nothing", []), ("from_45", [f"init_from={source}"])):
         best = RunFolder(trained(f"held_out_{name}", 0, *five, *start)[0]).read_info()["best_eval"]
