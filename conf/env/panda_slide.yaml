@@ -1,9 +1,8 @@
 # Strike a puck to a point beyond the Panda arm's reach (needs the extra `panda`).
 name: panda_slide
 id: panda_gym:PandaSlide-v3
-action_repeat: 1 # A strike needs fine timing, which the guided controller lacks too.
+action_repeat: 1 # A strike needs fine timing.
 scene:
-  play: false
   tolerance: 0.05
   effector: {position: [0, 1, 2], velocity: [3, 4, 5], actions: [0, 1, 2]}
   object: {position: [6, 7, 8], velocity: [12, 13, 14]}

@@ -179,7 +179,8 @@ class Player:
 
     def _start(self, observation: Arrays, env: int, fingertips: np.ndarray) -> Episode:
         task = int(observation[TASK][env].item()) if TASK in observation else 0
-        record = self.records.setdefault(task, Record())
+        strikes = len(fingertips) == 3 and self.play.grip_action is None
+        record = self.records.setdefault(task, Record(Search(strikes)))
         self.episodes[env] = self._trial(task, np.random.random() < record.share(self.play), fingertips)
         record.episodes += 1
         return self.episodes[env]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphher_cli.scenes.controller import GRASP, OPEN, PUSH, SHUT, Parameters
+from graphher_cli.scenes.controller import GRASP, OPEN, PUSH, SHUT, STRIKE, Parameters
 
 ARCHIVE = 200  # trials
 ARRIVED, ARRIVALS = 0.9, 3  # So many trials with this much progress and no success show that the flag wants more.
@@ -16,7 +16,7 @@ SCALES = np.array(
     Parameters(
         contact_x=0.5, contact_y=0.5, contact_z=0.5, behind=0.6, hover=1.2, fingers_before=0.8, fingers_after=0.8,
         wait=3, lean=0.5, arc=1.5, rise_first=0.5, aim_x=0.6, aim_y=0.6, aim_z=0.6, speed=0.3, blind=1, by_axis=1,
-        release=1,
+        release=1, corner=0.2,
     )
 )  # fmt: skip
 # A mutation draws the parameters of some of these groups anew.
@@ -25,7 +25,7 @@ GROUPS = [
     for group in (
         *("contact_x", "contact_y", "contact_z", "behind fingers_before fingers_after lean", "hover", "fingers_before"),
         *("fingers_after", "wait", "lean", "arc rise_first", "aim_x aim_y aim_z", "speed", "blind", "by_axis"),
-        "release",
+        *("release", "corner"),
     )
 ]
 
@@ -77,6 +77,7 @@ class Search:
     Starts and goals vary, so one trial says little. A trial is valued by the scores of all trials that are like it.
     """
 
+    strikes: bool = False  # whether the hand has no fingers, and so may do best with a corner
     parameters: list[list[float]] = field(default_factory=list)
     results: list[list[float]] = field(default_factory=list)
 
@@ -120,8 +121,12 @@ class Search:
 
     def ask(self, can_lift: bool = False) -> Parameters:
         """The parameters to try next. The more often the best ones succeed, the nearer to them it stays."""
+        parameters = self._propose((PUSH, STRIKE) * 3 if self.strikes else USUAL_WAYS, can_lift)
+        return parameters._replace(corner=max(parameters.corner, 0.0) * self.strikes)
+
+    def _propose(self, usual: tuple[Parameters, ...], can_lift: bool) -> Parameters:
         if (count := len(self.parameters)) < FIRST_TRIALS:
-            return USUAL_WAYS[count] if count < len(USUAL_WAYS) else random_parameters(count)
+            return usual[count] if count < len(usual) else random_parameters(count)
         if lift := can_lift and self._lift():
             return lift
         rng, fresh = np.random, random_parameters(count)
@@ -129,9 +134,10 @@ class Search:
         doubt = max(0.9 - 1.25 * success, 0)
         if rng.random() < 0.03 + max(0.5 * (1 - values[0] / 1.4), min(count / 100, 0.4) * (1 - 2.5 * success), 0):
             # One failure of a usual way may have been bad luck.
-            return USUAL_WAYS[rng.randint(len(USUAL_WAYS))] if rng.random() < 0.5 ** (1 + count / 30) else fresh
+            return usual[rng.randint(len(usual))] if rng.random() < 0.5 ** (1 + count / 30) else fresh
         chosen = centres[min(int(rng.exponential(0.5 + 2.5 * doubt)), count - 1)]
         for group in GROUPS:
             if rng.random() < 0.01 + 0.15 * doubt:
                 chosen[group] = np.array(fresh)[group]
-        return Parameters(*(chosen + rng.normal(0, SCALES) * rng.choice([0.06, 0.18]) * (1 + doubt)).tolist())
+        size = rng.choice([0.02, 0.06] if self.strikes else [0.06, 0.18])  # A strike can miss by a millimetre's error.
+        return Parameters(*(chosen + rng.normal(0, SCALES) * size * (1 + doubt)).tolist())

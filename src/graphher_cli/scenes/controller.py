@@ -13,6 +13,7 @@ APPROACH, GRIP, CARRY, RELEASE = range(4)
 THERE = 0.25  # strides: nearer than this to a point, the effector or the object is at it
 AT_REST = 0.1  # strides a decision
 CLEAR = 4.0  # strides above an object that has been put down
+ASKEW = 0.1  # radians off an axis, from which a push uses the hand's corner
 PATIENCE = 25  # the most decisions for the approach, and for the carrying
 OPEN, SHUT = -1.0, 1.0
 
@@ -38,6 +39,7 @@ class Parameters(NamedTuple):
     blind: float = -1.0  # Above 0, the object is taken to move with the effector, wherever it is seen.
     by_axis: float = 1.0  # Above 0, each axis moves at full speed, so that the short ones are aligned first.
     release: float = -1.0  # Above 0, the fingers let go at the goal, and the effector rises.
+    corner: float = 0.0  # Half the width of a square hand. Its flat side would send a round object straight ahead.
 
     def aim(self, goal: np.ndarray) -> np.ndarray:
         """Where the object is to go."""
@@ -46,6 +48,7 @@ class Parameters(NamedTuple):
 
 GRASP = Parameters()
 PUSH = Parameters(contact_z=-0.3, behind=1.8, fingers_before=SHUT, lean=0.6, arc=0.0, rise_first=0.0, by_axis=-1.0)
+STRIKE = PUSH._replace(contact_z=0.2, behind=1.2, corner=0.5, speed=0.55)
 UP, LEVEL = np.array([0.0, 0.0, 1.0]), np.array([1.0, 1.0, 0.0])
 
 
@@ -77,6 +80,7 @@ class Controller:
         self.last, self.decisions = now, self.decisions + 1
         axes = LEVEL if self.flat else 1.0
         aim, contact = p.aim(goal) * axes, (item + np.array([p.contact_x, p.contact_y, p.contact_z])) * axes
+        contact -= p.corner * np.tanh((aim - item) * LEVEL / (ASKEW * norm(aim - item) + 1e-9))
         if self.among_others:
             contact[2] = max(contact[2], item[2])
         if self.phase in (APPROACH, GRIP):
@@ -139,7 +143,8 @@ class Controller:
         if p.blind > 0:
             item, contact, motion, is_lost = effector - grip, contact + effector - grip - item, motion[[0, 0]], False
         self._note_rest(motion[1])
-        self.done = bool(is_lost or self.resting >= 5 or self._is_overdue)
+        glides = p.corner > 0 and motion[1] @ (aim - item) > AT_REST * norm(aim - item)  # A struck object is not lost.
+        self.done = bool((is_lost or self.resting >= 5 or self._is_overdue) and not glides)
         way = aim - item
         far = norm(way * LEVEL)
         if p.arc > 0 and not self.flat:
