@@ -1,8 +1,14 @@
 # @package _global_
-# PandaStack, with the values of Fetch's towers.
+# PandaStack, with the values of Fetch's towers. The env's own test is too loose for a stack, so the learner's is tighter.
 defaults: [fetch_stack_her_ddpg_mlp, _self_]
 tuning: panda_stack_her_ddpg_mlp
-scene: {} # The env's own, with any of the user's keys laid over it.
+scene: {play: {tolerance: 0.015}}
 total_steps: 30_000
+eval: {every: 15_000}
 env: {train_past_success: true} # The env ends an episode while the second cube is still in the air.
 log: {info_keys: []}
+buffer:
+  objects: {credit_within: 0.015}
+pipeline:
+  env:
+    focus: {tolerance: 0.025, precision: 0.015}
