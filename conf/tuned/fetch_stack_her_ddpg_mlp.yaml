@@ -2,10 +2,10 @@
 # Towers, from guided play.
 defaults: [scene/ddpg_mlp, _self_]
 tuning: fetch_stack_her_ddpg_mlp
-total_steps: 40_000
+total_steps: 25_000
 n_envs: 4
 pass_mark: {success_rate: 0.8}
-eval: {every: 20_000, episodes: 50}
+eval: {every: 12_500, episodes: 50}
 log: {every: 5_000, info_keys: [placed_share]}
 policy: {net_arch: [192, 192, 192]}
 algo:

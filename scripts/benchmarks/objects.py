@@ -58,11 +58,11 @@ def rearrange() -> None:
 
 
 def stack() -> None:
-    by_count("fetch_stack", [3, 4, 5, 6], seeds=TOWER_SEEDS)
+    by_count("fetch_stack", [3, 4, 6], seeds=TOWER_SEEDS)
 
 
 def tall() -> None:
-    by_count("fetch_stack", [4, 6, 7], "tall", ["env.kwargs.n_objects=6", f"total_steps={TALL_STEPS}"], ONE_TOWER_SEED)
+    by_count("fetch_stack", [6], "tall", ["env.kwargs.n_objects=6", f"total_steps={TALL_STEPS}"], ONE_TOWER_SEED)
 
 
 def no_play() -> None:
