@@ -3,9 +3,10 @@
 defaults: [scene/ddpg_mlp, _self_]
 tuning: panda_slide_her_ddpg_mlp
 scene: {play: {noise: 0.03}} # A strike is lost by a few millimetres.
-total_steps: 100_000
+total_steps: 60_000
 n_envs: 8
-eval: {every: 50_000, episodes: 100}
+pass_mark: {success_rate: 0.7}
+eval: {every: 30_000, episodes: 100}
 log: {every: 10_000}
 policy: {net_arch: [192, 192, 192]}
 algo:

@@ -15,7 +15,7 @@ SEEDS, ONE_SEED = range(3), range(1)
 TOWER_SEEDS, ONE_TOWER_SEED = range(3, 6), range(3, 4)  # Lower seeds helped to choose the stacking presets.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
-TALL_STEPS = 70_000
+TALL_STEPS = 50_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):

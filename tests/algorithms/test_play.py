@@ -12,7 +12,7 @@ from graphher_cli.algorithms.play import Play, Player, Record
 from graphher_cli.algorithms.play_search import Result, Search
 from graphher_cli.cli.main import exit_status
 from graphher_cli.envs.factory import make_env
-from graphher_cli.scenes.controller import GRASP, PUSH
+from graphher_cli.scenes.controller import GRASP, PUSH, STRIKE, Controller, Parameters
 
 SMALL = ("policy.net_arch=[8]", "algo.learning_starts=50", "algo.batch_size=8", "algo.gradient_steps=2")
 SERVO = ("env=gym", "env.id=scene_envs:Servo-v0")
@@ -130,3 +130,28 @@ def test_play_builds_towers_turn_by_turn_and_their_steps_are_imitated():
     built = [int(row["length"]) for row in rows(run, "episodes") if row["success"] == "1"]
     assert len(built) >= 4 and max(built) < 200  # The env's own limit would leave the hand idle.
     assert column(run, "train/cloned_share")[-1] > 0.2
+
+
+def test_a_square_hand_aims_a_puck_only_with_its_corner():
+    pytest.importorskip("panda_gym")
+
+    def hits(parameters):
+        count = 0
+        for seed in range(12):
+            (observation, _), controller, ended = env.reset(seed=seed), Controller(parameters, 0.425), False
+            while not (ended or controller.done):
+                places = observation["observation"][:3], observation["achieved_goal"], observation["desired_goal"]
+                observation, _, hit, late, _ = env.step(controller(*np.divide(places, 0.046))[0])
+                count, ended = count + hit, hit or late
+        return count
+
+    with make_env("panda_gym:PandaSlide-v3") as env:
+        assert hits(STRIKE) >= 7 > 5 >= hits(STRIKE._replace(corner=1e-6))
+
+
+@pytest.mark.parametrize("strikes", [False, True])
+def test_only_a_hand_without_fingers_tries_its_corner(strikes):
+    search = Search(strikes)
+    for _ in range(20):
+        search.tell(search.ask(), Result(1.0, False, True, True, 0))
+    assert any(Parameters(*trial).corner for trial in search.parameters) == strikes
