@@ -68,8 +68,8 @@ def has_flags(source: str, env: gymnasium.Env, keys: Keys) -> bool:
 
 
 def _flag_key(dataset: Dataset, env: gymnasium.Env) -> str | None:
-    wrapper = goal_wrapper(env)
-    return wrapper and wrapper.flag_key({key: None for episode in dataset.read([0]) for key in episode.infos})
+    infos = {key: None for episode in dataset.read([0]) for key in episode.infos}
+    return wrapper.flag_key(infos) if (wrapper := goal_wrapper(env)) else None
 
 
 def steps_to_fit(source: str, env: gymnasium.Env) -> int:
