@@ -82,7 +82,7 @@ def _joined(
     if declared is None:
         return SceneSearch(Scene.checked(shared | {"found_in": steps}), steps)
     given = declared.as_config() | {"tasks": shared["tasks"]}
-    if draft.config.get("init_from"):  # Its weights fit no other inputs.
+    if plan.scene.is_final:  # It is the scene of init_from, whose weights fit no other inputs.
         return SceneSearch(Scene.checked(given | {"found": ["tasks"]}), steps)
     found = sorted(flat_keys(shared).keys() - flat_keys(declared.as_config()).keys())
     return SceneSearch(Scene.checked(merged(shared, given) | {"found": found}), steps)
