@@ -15,7 +15,6 @@ SEEDS, ONE_SEED = range(3), range(1)
 TOWER_SEEDS, ONE_TOWER_SEED = range(3, 6), range(3, 4)  # Lower seeds helped to choose the stacking presets.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
-TALL_STEPS = 50_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):
@@ -62,7 +61,9 @@ def stack() -> None:
 
 
 def tall() -> None:
-    by_count("fetch_stack", [6], "tall", ["env.kwargs.n_objects=6", f"total_steps={TALL_STEPS}"], ONE_TOWER_SEED)
+    six = "env.kwargs.n_objects=6"
+    by_count("fetch_stack", [6], "tall", [six, "total_steps=50000"], ONE_TOWER_SEED)
+    by_count("fetch_stack", [6], "tall_imitating", [six, "total_steps=30000", "algo.imitation=32"], range(4, 5))
 
 
 def no_play() -> None:

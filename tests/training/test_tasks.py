@@ -258,6 +258,14 @@ def test_tasks_share_what_their_scenes_agree_on():
 
 
 @pytest.mark.slow
+def test_a_declared_scene_keeps_its_play_under_init_from():
+    overrides = tiny("Point", "her", "ddpg", "env.id=Sided-v0", "env.tasks={a:{},b:{}}", "total_steps=30")
+    overrides += ["scene={effector:{position:[0,1],actions:[0,1]}}", "eval.episodes=0"]
+    runs = trained("first", overrides), trained("second", overrides, "init_from=first")
+    assert all(RunFolder(run).read_config()["algo"]["play"] for run in runs)
+
+
+@pytest.mark.slow
 def test_an_env_that_contradicts_the_scene_is_refused(capsys):
     sided = tiny("Point", "her", "ddpg", "env.id=Sided-v0", "scene={effector:{position:[0,1],actions:[0,1]}}")
     assert train("run", sided, "env.per_env_kwargs=[{},{swapped:true}]") == 2
