@@ -21,7 +21,7 @@ import graphher_cli
 from graphher_cli.config.request import Request
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.factory import make_env
-from graphher_cli.envs.outcomes import find_success_key
+from graphher_cli.envs.outcomes import read_success
 from graphher_cli.training.inspection import OpenEnv, read_spaces, settle
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -69,7 +69,7 @@ def judge(predict: Predict, env: gymnasium.Env, episodes: int = 100, bar: float 
         while not ended:
             observation, reward, terminated, truncated, info = env.step(predict(observation))
             total, ended = total + float(reward), terminated or truncated
-            flags.append(bool((key := find_success_key(info)) and info[key]))
+            flags.append(bool(read_success(info)))
         successes.append(flags[-1])
         ever.append(any(flags))
         returns.append(total)

@@ -52,15 +52,15 @@ def test_the_search_prefers_a_way_that_works_often_to_a_lucky_trial():
     assert search.best().contact_x == pytest.approx(3, abs=0.01)
 
 
-@pytest.mark.parametrize(("succeeds", "can_lift"), [(False, True), (True, True), (False, False)])
-def test_pushes_that_arrive_in_vain_make_the_search_try_lifts_where_one_held(succeeds, can_lift):
+@pytest.mark.parametrize(("succeeds", "hand"), [(False, "fingers"), (True, "fingers"), (False, "flat")])
+def test_pushes_that_arrive_in_vain_make_the_search_try_lifts_where_one_held(succeeds, hand):
     np.random.seed(0)
     search = Search()
     search.tell(GRASP._replace(contact_y=-4), Result(0.2, True, False, False, -1))
     for _ in range(20):
         search.tell(PUSH, Result(1.0, False, succeeds, succeeds, succeeds - 1))
-    lifts = [ways.contact_y < -3 and ways.arc > 1 for ways in (search.ask(can_lift) for _ in range(200))]
-    assert (np.mean(lifts) > 0.25) == (can_lift and not succeeds)
+    lifts = [ways.contact_y < -3 and ways.arc > 1 for ways in (search.ask(hand) for _ in range(200))]
+    assert (np.mean(lifts) > 0.25) == (hand == "fingers" and not succeeds)
 
 
 def test_play_gives_way_as_the_policy_catches_up():
@@ -149,9 +149,9 @@ def test_a_square_hand_aims_a_puck_only_with_its_corner():
         assert hits(STRIKE) >= 7 > 5 >= hits(STRIKE._replace(corner=1e-6))
 
 
-@pytest.mark.parametrize("strikes", [False, True])
-def test_only_a_hand_without_fingers_tries_its_corner(strikes):
-    search = Search(strikes)
+@pytest.mark.parametrize("hand", ["fingers", "fist"])
+def test_only_a_hand_without_fingers_tries_its_corner(hand):
+    search = Search()
     for _ in range(20):
-        search.tell(search.ask(), Result(1.0, False, True, True, 0))
-    assert any(Parameters(*trial).corner for trial in search.parameters) == strikes
+        search.tell(search.ask(hand), Result(1.0, False, True, True, 0))
+    assert any(Parameters(*trial).corner for trial in search.parameters) == (hand == "fist")

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from graphher_cli.algorithms.play_search import Result, Search
-from graphher_cli.envs.outcomes import find_success_key, read_flag
+from graphher_cli.algorithms.play_search import Hand, Result, Search
+from graphher_cli.envs.outcomes import read_success
 from graphher_cli.errors import UsageError
 from graphher_cli.goals.relay import Share
 from graphher_cli.scenes.controller import THERE, Controller, Parameters
@@ -73,6 +73,11 @@ class Play:
             raise UsageError(f"scene.play.low and high need {len(self.effector)} values each, the lower ones in low.")
 
     @property
+    def hand(self) -> Hand:
+        """The kind of effector, which decides what the search tries."""
+        return "flat" if len(self.effector) == 2 else "fist" if self.grip_action is None else "fingers"
+
+    @property
     def _box(self) -> tuple[list[float], list[float]]:
         return self.low or [-np.inf] * len(self.effector), self.high or [np.inf] * len(self.effector)
 
@@ -119,6 +124,16 @@ class Episode:
     way: float = 0.0  # the object's first distance from the goal
     successes: list[bool] = field(default_factory=list)
 
+    def is_over(self, turns: bool) -> bool:
+        """Whether it should end with this decision, since the rest would show nothing new."""
+        if (controller := self.controller) is None:
+            return turns and len(self.successes) >= LONGEST_TURN
+        if controller.done and not any(self.successes[-1:]):
+            return True
+        if turns:  # A turn ends by itself once the hand has left, unless it is the last.
+            return controller.done and controller.decisions > max(HELD)
+        return sum(self.successes[-self.held :]) == self.held
+
 
 @dataclass
 class Record:
@@ -164,13 +179,7 @@ class Player:
                 if len(episode.successes) == 1:  # Objects may settle in the first step.
                     episode.way, episode.distances = float(np.linalg.norm(goal - item)), []
                 episode.distances.append(float(np.linalg.norm(controller.parameters.aim(goal) - item)))
-                succeeds = episode.successes and episode.successes[-1]
-                is_held = sum(episode.successes[-episode.held :]) == episode.held
-                if play.turns:  # A turn ends by itself once the hand has left, unless it is the last.
-                    is_held = controller.done and controller.decisions > max(HELD)
-                if is_held or (controller.done and not succeeds):
-                    ending.append(env)
-            elif play.turns and len(episode.successes) >= LONGEST_TURN:
+            if episode.is_over(play.turns):
                 ending.append(env)
             if play.low or play.high:
                 play.confine(action, fingertips, episode.fingertips)
@@ -179,26 +188,24 @@ class Player:
 
     def _start(self, observation: Arrays, env: int, fingertips: np.ndarray) -> Episode:
         task = int(observation[TASK][env].item()) if TASK in observation else 0
-        strikes = len(fingertips) == 3 and self.play.grip_action is None
-        record = self.records.setdefault(task, Record(Search(strikes)))
+        record = self.records.setdefault(task, Record())
         self.episodes[env] = self._trial(task, np.random.random() < record.share(self.play), fingertips)
         record.episodes += 1
         return self.episodes[env]
 
     def _trial(self, task: int, is_play: bool, fingertips: np.ndarray) -> Episode:
-        play, flat, controller = self.play, len(fingertips) == 2, None
+        play, controller = self.play, None
         if is_play:
-            parameters = self.records[task].search.ask(can_lift=not flat and play.grip_action is not None)
-            controller = Controller(parameters, 0.85 * play.lag, flat, play.turns)
+            parameters = self.records[task].search.ask(play.hand)
+            controller = Controller(parameters, 0.85 * play.lag, play.hand == "flat", play.turns)
         return Episode(task, controller, fingertips, np.random.randint(*HELD))
 
     def observe(self, observation: Arrays, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """Takes in the result of a vector env's step."""
         for env, info in enumerate(infos):
             episode = self.episodes[env]
-            if not self.play.turns and (key := find_success_key(info)):
-                success = read_flag(info, key)
-            else:
+            success = None if self.play.turns else read_success(info)  # The env's flag is for all objects.
+            if success is None:
                 last = info.get("terminal_observation") or {key: values[env] for key, values in observation.items()}
                 success = bool(np.linalg.norm(last[ACHIEVED_GOAL] - last[DESIRED_GOAL]) <= self.play.tolerance)
             if self.play.turns and info.get(TASK_CHANGED) and not (success or dones[env]):

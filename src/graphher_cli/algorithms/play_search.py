@@ -1,12 +1,13 @@
 """The search for the guided controller's parameters, by an evolution strategy on an archive of noisy trials."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from graphher_cli.scenes.controller import GRASP, OPEN, PUSH, SHUT, STRIKE, Parameters
 
+Hand = Literal["fingers", "fist", "flat"]  # Fingers can lift, a fist may strike, and in a flat world it can only push.
 ARCHIVE = 200  # trials
 ARRIVED, ARRIVALS = 0.9, 3  # So many trials with this much progress and no success show that the flag wants more.
 FIRST_TRIALS = 6  # The usual ways, and then random draws.
@@ -77,7 +78,6 @@ class Search:
     Starts and goals vary, so one trial says little. A trial is valued by the scores of all trials that are like it.
     """
 
-    strikes: bool = False  # whether the hand has no fingers, and so may do best with a corner
     parameters: list[list[float]] = field(default_factory=list)
     results: list[list[float]] = field(default_factory=list)
 
@@ -119,15 +119,16 @@ class Search:
         """The parameters that have done best so far."""
         return Parameters(*self._ranked()[0][0].tolist()) if self.parameters else GRASP
 
-    def ask(self, can_lift: bool = False) -> Parameters:
+    def ask(self, hand: Hand) -> Parameters:
         """The parameters to try next. The more often the best ones succeed, the nearer to them it stays."""
-        parameters = self._propose((PUSH, STRIKE) * 3 if self.strikes else USUAL_WAYS, can_lift)
-        return parameters._replace(corner=max(parameters.corner, 0.0) * self.strikes)
+        parameters = self._propose(hand)
+        return parameters._replace(corner=max(parameters.corner, 0.0) * (hand == "fist"))
 
-    def _propose(self, usual: tuple[Parameters, ...], can_lift: bool) -> Parameters:
+    def _propose(self, hand: Hand) -> Parameters:
+        usual = (PUSH, STRIKE) * 3 if hand == "fist" else USUAL_WAYS
         if (count := len(self.parameters)) < FIRST_TRIALS:
             return usual[count] if count < len(usual) else random_parameters(count)
-        if lift := can_lift and self._lift():
+        if lift := hand == "fingers" and self._lift():
             return lift
         rng, fresh = np.random, random_parameters(count)
         centres, values, success = self._ranked()
@@ -139,5 +140,5 @@ class Search:
         for group in GROUPS:
             if rng.random() < 0.01 + 0.15 * doubt:
                 chosen[group] = np.array(fresh)[group]
-        size = rng.choice([0.02, 0.06] if self.strikes else [0.06, 0.18])  # A strike can miss by a millimetre's error.
+        size = rng.choice([0.02, 0.06] if hand == "fist" else [0.06, 0.18])  # A millimetre can spoil a strike.
         return Parameters(*(chosen + rng.normal(0, SCALES) * size * (1 + doubt)).tolist())

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from graphher_cli.envs.outcomes import SUCCESS_KEYS, find_success_key, read_flag
+from graphher_cli.envs.outcomes import SUCCESS_KEYS, read_flag, read_success
 from graphher_cli.errors import UsageError, suggest
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
@@ -239,8 +239,8 @@ class EarlyEndingCharge(gymnasium.Wrapper):
     def _charged(self, reward: float, distance: float, info: dict[str, Any]) -> float:
         # The last reward may hold a penalty, so it is no guide to what a step costs.
         worst = min((earlier for earlier, _ in self._steps), default=max(reward, -1.0))
-        if key := self._success_key or find_success_key(info):
-            is_away = not read_flag(info, key)
+        if (success := read_success(info, self._success_key)) is not None:
+            is_away = not success
         else:  # This step is not at the goal if an earlier one was as near and as well paid, and yet went on.
             is_away = reward <= worst or any(paid >= reward and near <= distance for paid, near in self._steps)
         return min(reward, worst_return(worst, self._gamma)) if is_away and worst < 0 else reward

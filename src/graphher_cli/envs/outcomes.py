@@ -39,6 +39,11 @@ def read_flag(info: Mapping[str, Any], key: str) -> bool:
     return bool(flags.size and (flags >= 1).all())
 
 
+def read_success(info: Mapping[str, Any], key: str | None = None) -> bool | None:
+    """The success flag under `key`, or else under one of the usual keys. None says that there is no such key."""
+    return read_flag(info, key) if (key := key or find_success_key(info)) else None
+
+
 def read_number(info: Mapping[str, Any], key: str) -> float | None:
     """`info[key]` as one number. An absent key, None, NaN and infinity give None, which is an empty cell."""
     value = info.get(key)
@@ -72,8 +77,8 @@ class SuccessRule:
         """Whether an episode that ends with `info` is a success, or None if nothing tells."""
         if self.threshold is not None:
             return total_return >= self.threshold
-        if key := self.key or find_success_key(info):
-            return read_flag(info, key)
+        if (success := read_success(info, self.key)) is not None:
+            return success
         return None if self.registered_threshold is None else total_return >= self.registered_threshold
 
     def __str__(self) -> str:

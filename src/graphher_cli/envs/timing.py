@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from graphher_cli.envs.goal_wrapper import has_goals
-from graphher_cli.envs.outcomes import find_success_key, read_flag
+from graphher_cli.envs.outcomes import read_success
 from graphher_cli.spaces.keys import ENV_REWARD, ENV_STEPS
 
 
@@ -49,8 +49,7 @@ class PastSuccess(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         """Steps the env."""
         observation, reward, terminated, truncated, info = self.env.step(action)
-        succeeds = (key := self._key or find_success_key(info)) and read_flag(info, key)
-        return observation, reward, terminated and not succeeds, truncated, info
+        return observation, reward, terminated and not read_success(info, self._key), truncated, info
 
 
 class TrainingLimit(gymnasium.Wrapper):

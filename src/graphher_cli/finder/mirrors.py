@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from graphher_cli.finder.fitting import Rest
 from graphher_cli.finder.limits import CLEAR, EXACT, FACTOR, FAR, FEWEST_TOUCHES, SIGMAS, SLIGHT, TINY
 from graphher_cli.finder.steps import State, Steps
 from graphher_cli.pipelines import Call
@@ -33,7 +34,7 @@ def scene_mirror_fault(scene: Scene, axis: PlaneAxis, steps: Steps) -> str | Non
     piece.keys = [OBSERVATION]  # The steps' vectors are joined already.
     piece.output_space(_vectors({OBSERVATION: steps.after.columns.shape[1], ACHIEVED_GOAL: scene.dimensions}))
     hidden = [*whole.ignore, *scene.joints.position, *scene.joints.velocity]
-    touched = set(steps.trial[np.abs(steps.change.object).max(1) > EXACT * scene.precision])
+    touched = set(steps.trial[Rest.of(steps[steps.age < 2]).moving(steps)])
     if len(touched) < FEWEST_TOUCHES:  # Its trembling at rest, or one knock, may favour a side by chance.
         turning = ("object.tilt", "object.yaw", "object.spin")
         hidden += [column for role, columns in whole.roles() if role in turning for column in columns]

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from pydantic import PositiveFloat, PositiveInt
 
 from graphher_cli.envs.goal_wrapper import worst_return
-from graphher_cli.envs.outcomes import find_success_key, read_flag
+from graphher_cli.envs.outcomes import read_success
 from graphher_cli.errors import UsageError
 from graphher_cli.goals.calls import Info, Query, close
 from graphher_cli.goals.contract import GoalContract, Steps
@@ -158,8 +158,8 @@ class Rewards:
         The env's success is a looser test than the learner's, so it becomes a time-out in `columns`. Any other ending
         keeps its penalty.
         """
-        key = self.contract.facts.success_key or find_success_key(steps.infos[-1])
-        if read_flag(steps.infos[-1], key) if key else steps.rewards[-1] > steps.rewards.min():
+        success = read_success(steps.infos[-1], self.contract.facts.success_key)
+        if steps.rewards[-1] > steps.rewards.min() if success is None else success:
             columns[STEP_ENDING][-1], steps.terminated[-1] = GOES_ON, False
         rewards = self.objects.rewards(steps.achieved, steps.desired) - [info.get(STEP_COST, 0) for info in steps.infos]
         rewards = np.where(columns[STEP_ENDING] != GOES_ON, np.minimum(rewards, steps.rewards), rewards)
