@@ -22,6 +22,7 @@ from graphher_cli import algorithms
         ("DDPG", {"action_penalty": 3.0, "saturation_penalty": 0.5, "bound_targets": True, "gamma": 0.1}, {}),
         ("TD3", {"discounts": True}, {"layer_norm": True, "n_critics": 4}),
         ("TD3", {}, {"net_arch": []}),
+        ("TD3", {}, {"value_range": (-20, 25)}),
         ("SAC", {}, {"net_arch": [1, 5], "activation_fn": nn.Tanh}),
         ("SAC", {"ent_coef": 0.3, "discounts": True}, {"layer_norm": True, "n_critics": 3}),
         ("TQC", {}, {}),

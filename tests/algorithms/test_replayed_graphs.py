@@ -36,6 +36,7 @@ def filled(name, env, policy):
         ("DDPG", "per node", {"layer": "edge_sum", "depth": 1, "pooling": "sum"}),
         ("TD3", "per node", {"depth": 3}),
         ("TD3", "whole", {"layer": "edge_sum"}),
+        ("DDPG", "whole", {"value_range": (-5, 5)}),
         ("TD3", "bare edges and a goal", {"layer": "deep_set"}),
         ("SAC", "bare edges and a goal", {}),
         ("SAC", "whole", {"pooling": "sum"}),

@@ -15,6 +15,7 @@ from graphher_cli.algorithms.td3 import DDPG
 from graphher_cli.algorithms.updates import with_share_at_bound
 from graphher_cli.buffers import HindsightReplayBuffer
 from graphher_cli.buffers.samplers import GoalSelection, Strategy
+from graphher_cli.errors import UsageError
 from graphher_cli.policies.off_policy import TD3Policy
 from graphher_cli.policies.options import NETWORKS
 
@@ -25,6 +26,8 @@ class IQLPolicy(TD3Policy):
     """TD3's policy, and a network for the value of a state, which the critics' optimiser trains too."""
 
     def _build(self, lr_schedule: Schedule) -> None:
+        if self.bins:
+            raise UsageError("IQL's expectiles need plain critics. Drop policy.value_range.")
         super()._build(lr_schedule)
         # It is one more critic, whose action is always zero, so that it reads whatever the critics read.
         count, self.critic_kwargs["n_critics"] = self.critic_kwargs["n_critics"], 1

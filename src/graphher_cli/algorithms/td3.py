@@ -17,6 +17,7 @@ from graphher_cli.algorithms.off_policy import TunedOffPolicy
 from graphher_cli.algorithms.updates import with_share_at_bound
 from graphher_cli.policies.off_policy import TD3Policy
 from graphher_cli.policies.options import NETWORKS
+from graphher_cli.policies.value_bins import ValueBins
 
 
 class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
@@ -50,24 +51,37 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
         self.exploration_noise, self.random_action_share = exploration_noise, random_action_share
         super().__init__(*args, **kwargs)
 
+    def _create_aliases(self) -> None:
+        super()._create_aliases()
+        self.bins: ValueBins | None = self.policy.bins
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "bins"]
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        """The (batch, 1) values for one critic's outputs, which are logits if the policy has a `value_range`."""
+        return self.bins.mean(outputs) if self.bins else outputs
+
     def q_target(self, batch: Minibatch) -> Tensor:
         """r + γ min_i Q'_i(s', π'(s') + clipped noise), from the target networks. It is (batch, 1)."""
         next_actions = self.actor_target(batch.next_inputs)
         if clip := self.target_noise_clip:
             noise = (self.target_policy_noise * torch.randn_like(next_actions)).clamp(-clip, clip)
             next_actions = (next_actions + noise).clamp(-1, 1)
-        return batch.td_target(reduce(torch.minimum, self.critic_target(batch.next_inputs, next_actions)))
+        values = map(self.q_values, self.critic_target(batch.next_inputs, next_actions))
+        return batch.td_target(reduce(torch.minimum, values))
 
     def critic_loss(self, batch: Minibatch) -> Loss:
-        """The sum over the critics of the mean squared error to the Q-target."""
+        """The sum over the critics of the mean squared error to the Q-target, or of the cross-entropy."""
         with torch.no_grad():
             target, metrics = self.bounded_target(self.q_target(batch))
-        loss = reduce(add, (mse_loss(value, target) for value in self.critic(batch.inputs, batch.actions)))
+        error = self.bins.cross_entropy if self.bins else mse_loss
+        loss = reduce(add, (error(outputs, target) for outputs in self.critic(batch.inputs, batch.actions)))
         return loss, {"critic_loss": loss} | metrics
 
     def actor_loss(self, batch: Minibatch, actions: Tensor) -> Loss:
         """-Q_1(s, π(s)), plus the penalties and the cloning loss. `actions` are π(s), with their gradient."""
-        values = self.critic.q1_forward(batch.inputs, actions)
+        values = self.q_values(self.critic.q1_forward(batch.inputs, actions))
         loss = q_loss = -values.mean()
         if self.action_penalty:
             loss = loss + self.action_penalty * actions.square().mean()
@@ -78,7 +92,7 @@ class TD3(TunedOffPolicy, sb3.TD3):  # type: ignore[misc]
             return loss, {"actor_loss": q_loss}
 
         def value_of(inputs: Any) -> Tensor:
-            return self.critic.q1_forward(inputs, self.actor(inputs))
+            return self.q_values(self.critic.q1_forward(inputs, self.actor(inputs)))
 
         cloning, metrics = self.cloning.loss(batch, actions, values, value_of, self.actions_per_node)
         return loss + cloning, {"actor_loss": q_loss} | metrics

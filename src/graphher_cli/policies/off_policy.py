@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 from sb3_contrib.tqc import policies as tqc
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.type_aliases import Schedule
@@ -20,6 +20,7 @@ from graphher_cli.policies.base import PipelinePolicy
 from graphher_cli.policies.gnn import GaussianGraphActor, GraphActor, GraphCritic, GraphQNetwork
 from graphher_cli.policies.options import EnsembleSize, Network, OffPolicyWidths, Widths
 from graphher_cli.policies.readers import mask_scores
+from graphher_cli.policies.value_bins import BINS, ValueBins
 
 
 class Encoded(FlattenExtractor):
@@ -39,6 +40,7 @@ class ContinuousPolicy(PipelinePolicy):
     """
 
     turnable_actions = True
+    bins: ValueBins | None = None
     critic: Any
     actor_kwargs: dict[str, Any]
     critic_kwargs: dict[str, Any]
@@ -87,9 +89,12 @@ class ContinuousPolicy(PipelinePolicy):
     def make_critic(self, features_extractor: Any = None) -> Any:
         """The ensemble of critics."""
         if self.graphs:
-            outputs, count = self.critic_kwargs.get("n_quantiles", 1), self.critic_kwargs["n_critics"]
+            outputs = BINS if self.bins else self.critic_kwargs.get("n_quantiles", 1)
+            count = self.critic_kwargs["n_critics"]
             return GraphCritic([self.graphs.value_network(outputs, takes_action=True) for _ in range(count)])
         critic = super().make_critic(features_extractor)  # type: ignore[misc]
+        for network in critic.q_networks if self.bins else ():
+            network[-1] = nn.Linear(network[-1].in_features, BINS).to(network[-1].weight.device)
         for network in critic.q_networks if self.layer_norm else ():
             for position in reversed(range(len(network) - 1)):
                 if isinstance(network[position], nn.Linear):
@@ -116,9 +121,21 @@ class TD3Policy(ContinuousPolicy, td3.TD3Policy):
 
     :param actor_averaging: the weight of each new actor in a running average of its weights, which acts more steadily
         than the latest ones. 0 keeps no average.
+    :param value_range: the lowest and the highest Q-value. It makes the critics categorical: each gives logits for
+        values in that range, and learns by cross-entropy. Targets beyond the range count as its ends.
     """
 
-    def __init__(self, *args: Any, actor_averaging: Annotated[float, Field(ge=0, le=1)] = 0.0, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        actor_averaging: Annotated[float, Field(ge=0, le=1)] = 0.0,
+        value_range: tuple[FiniteFloat, FiniteFloat] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if value_range is not None:
+            if value_range[0] >= value_range[1]:
+                raise UsageError(f"policy.value_range is {list(value_range)}. Give the lower end first.")
+            self.bins = ValueBins(*value_range)
         super().__init__(*args, **kwargs)
         self.actor_averaging = actor_averaging
         if actor_averaging:
