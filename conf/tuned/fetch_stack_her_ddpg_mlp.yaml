@@ -12,7 +12,6 @@ algo:
   train_freq: 12
   gradient_steps: ${updates_per_step:0.5}
   policy_delay: 1
-  imitation: 4.0
   final_learning_rate: 1.0e-4
   exploration_noise: 0.05 # With more, the exploring hand topples the tower before it gets to the top cube.
   random_action_share: 0.0

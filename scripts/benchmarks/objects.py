@@ -61,9 +61,7 @@ def stack() -> None:
 
 
 def tall() -> None:
-    six = "env.kwargs.n_objects=6"
-    by_count("fetch_stack", [6], "tall", [six, "total_steps=50000"], ONE_TOWER_SEED)
-    by_count("fetch_stack", [6], "tall_imitating", [six, "total_steps=30000", "algo.imitation=32"], range(4, 5))
+    by_count("fetch_stack", [6], "tall", ["env.kwargs.n_objects=6", "total_steps=80000"], ONE_TOWER_SEED)
 
 
 def no_play() -> None:

@@ -1,11 +1,12 @@
 """PPO and A2C with pipelines, graph policies and scheduled noise. Their updates are SB3's own."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
+from pydantic import Field
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
@@ -31,6 +32,8 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
 
     :param final_log_std: the log of the action noise falls linearly from the policy's `log_std_init` to this value,
         and is not learnt.
+    :param final_gamma: the horizon, 1 / (1 - γ), grows by equal factors from that of `gamma` to that of this value.
+        A short one first pays for moving at all, and a long one then for not falling later.
     """
 
     policy_aliases = dict.fromkeys(NETWORKS, ActorCriticPolicy)
@@ -39,8 +42,14 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
     env: Any
     _last_obs: Any
 
-    def __init__(self, *args: Any, final_log_std: float | None = None, **kwargs: Any) -> None:
-        self.final_log_std = final_log_std
+    def __init__(
+        self,
+        *args: Any,
+        final_log_std: float | None = None,
+        final_gamma: Annotated[float, Field(ge=0, lt=1)] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.final_log_std, self.final_gamma = final_log_std, final_gamma
         super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
@@ -59,10 +68,12 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
                 )
             self.policy.log_std.requires_grad_(False)
 
+    def _remaining(self) -> float:
+        return max(1 - self.num_timesteps / self._total_timesteps, 0)
+
     def _set_scheduled_noise(self) -> None:
-        if self.final_log_std is not None:
-            remaining = max(1 - self.num_timesteps / self._total_timesteps, 0)
-            self.policy.log_std.fill_(self.final_log_std + remaining * (self.policy.log_std_init - self.final_log_std))
+        if (final := self.final_log_std) is not None:
+            self.policy.log_std.fill_(final + self._remaining() * (self.policy.log_std_init - final))
 
     def collect(self, callback: BaseCallback, log_interval: int | None = None) -> bool:
         """Fills the rollout buffer. SB3's logs are written after every `log_interval` rollouts."""
@@ -93,7 +104,15 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
             return observations, rewards.astype(np.float32), dones, infos
 
         stepped: Any = SteppedEnv(env, step)
-        return super().collect_rollouts(stepped, *args, **kwargs)
+        first = self.gamma
+        if self.final_gamma is not None:
+            remaining = self._remaining()
+            self.gamma = 1 - (1 - first) ** remaining * (1 - self.final_gamma) ** (1 - remaining)
+            self.rollout_buffer.gamma = self.gamma
+        try:
+            return super().collect_rollouts(stepped, *args, **kwargs)
+        finally:
+            self.gamma = first
 
     def train(self) -> None:
         """SB3's update, after which the input pipeline takes in the rollout's observations."""

@@ -134,8 +134,8 @@ class EnvSettings(Section):
     action_repeat: Literal["auto"] | PositiveInt = setting(
         "auto", "The env steps for which an action is held. `auto` follows from the scene, and is 1 without one."
     )
-    training_episode_steps: PositiveInt | None = setting(
-        None, "Truncates training episodes after this many env steps. Evaluation keeps the env's own limit."
+    training_episode_steps: PositiveInt | Annotated[list[PositiveInt | None], Field(min_length=1)] | None = setting(
+        None, "Truncates training episodes after this many env steps. A list gives the envs one limit each, in turn."
     )
     train_past_success: bool = setting(
         False, "Training episodes go on where the env ends them with a success. It must bear being stepped on."

@@ -11,7 +11,7 @@ from torch import Tensor
 from graphher_cli.pipelines.history import recall
 from graphher_cli.pipelines.objects import ObjectRows, ObjectsPiece
 from graphher_cli.pipelines.piece import Call, Tensors
-from graphher_cli.pipelines.turns import FAR, Turns
+from graphher_cli.pipelines.turns import FAR, Order, Turns
 from graphher_cli.spaces.graphs import Rows
 from graphher_cli.spaces.keys import (
     ACHIEVED_GOAL,
@@ -79,6 +79,8 @@ class Focus(FirstObject):
     :param reach: the effector's distance on touching an object.
     :param vertical: the axis that points up, if there are three.
     :param release: the effector can hold an object, so a turn lasts until it has let go and moved out of reach.
+    :param order: `goals` begins with the outermost goal, which is least in the way of the others. `objects` prefers
+        those that lie near the effector and far out, since a pusher's trips shove others, and outer ones off the table.
     :param care: the most that one step can cost for moving other objects. A step with a goal unmet costs 1.
     :param setback: the cost of knocking another object from the middle of its goal to beyond it. The turn ends there,
         so nothing else tells the learner of the work that is lost.
@@ -99,10 +101,11 @@ class Focus(FirstObject):
         units: list[tuple[float, float]] | None = None,
         keys: list[str] | None = None,
         columns: list[list[int]] | None = None,
+        order: Order = "goals",
     ) -> None:
         super().__init__(keys, columns)
         self.effector, self.neighbours, self.units = effector, neighbours, units
-        self.turns = Turns(tolerance, precision, reach, vertical, release)
+        self.turns = Turns(tolerance, precision, reach, vertical, release, order)
         self.care, self.setback = care, setback
 
     def output_space(self, space: spaces.Dict) -> spaces.Dict:

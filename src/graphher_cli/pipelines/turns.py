@@ -1,17 +1,20 @@
 """Whose turn it is, among objects that one effector must bring to their goals."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from graphher_cli.pipelines.objects import ObjectRows
 
+Order = Literal["goals", "objects"]
 FAR = 1e6  # the rank and the distance of an object that is out of the question
 PLACED = 0.9  # of the tolerance: an object on the very edge of its goal gets another turn
 HEIGHT_WEIGHT = 100  # A lower goal goes first, wherever it lies in the plane.
 BLOCKING_WEIGHT = 10  # in reaches, for each object whose way a goal would block
 TIE_WEIGHT = 0.01  # Of two goals that lie equally far out, the one with the nearer object goes first.
+WAY_WEIGHT = 0.5  # Long ways go first, while there are few placed objects to cross.
 TOUCHING = 1.3  # in reaches: two things that pass this near each other may touch
 HEADROOM = 1.5  # in reaches: open fingers must rise this far above an object, or they would drag it along
 
@@ -25,6 +28,7 @@ class Turns:
     reach: float
     vertical: int
     release: bool
+    order: Order = "goals"
 
     def due(self, rows: ObjectRows, effector: Tensor, exploring: bool) -> Tensor:
         """The (batch, 1) index of the object whose turn it is. Once all are placed, that is the nearest."""
@@ -34,10 +38,13 @@ class Turns:
         allowed = torch.where(nearest & (distances <= self.reach), self.precision, PLACED * self.tolerance)
         waiting = rows.present & (errors > allowed)
 
-        # The lowest rank goes first. The outermost goal is least in the way of the others.
+        # The lowest rank goes first.
         present = rows.present[:, :, None]
         centre = (rows.goals * present).sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp(min=1)
-        rank = TIE_WEIGHT * errors - (rows.goals - centre).norm(dim=2)
+        if self.order == "goals":
+            rank = TIE_WEIGHT * errors - (rows.goals - centre).norm(dim=2)
+        else:
+            rank = distances - (rows.positions - centre).norm(dim=2) - WAY_WEIGHT * errors
         if not self.release:
             rank = rank + BLOCKING_WEIGHT * self.reach * self._ways_blocked(rows, waiting)
             # A push that is under way is finished first, or two objects could take turns at pushing each other back.

@@ -18,6 +18,7 @@ from graphher_cli.spaces.keys import (
 )
 
 USUAL_TOLERANCE = 0.05  # The default lengths of the buffer, the relay and `normalise` suit this one.
+STACKING_CREDIT = 0.25  # of the tolerance. The errors of objects that are put on each other add up.
 Config = dict[str, Any]
 WITHHELD_HEADING = {"piece": "withheld", "key": HEADING, "angles": True}
 
@@ -95,7 +96,10 @@ def _many_objects(scene: Scene, graph: bool) -> Config:
     focus |= {"release": scene.gripper.action is not None}
     config = _one_object(scene.model_copy(update={"keys": [OBSERVATION]}), graph)
     if focus["release"]:
+        credit = {"credit_within": _length(STACKING_CREDIT * scene.precision)}
         config["buffer"]["relay"]["release"] = True
+    else:
+        focus["order"] = "objects"
     return merged({"buffer": {"objects": credit}, "pipeline": {"env": {"focus": layout | focus}}}, config)
 
 

@@ -12,6 +12,7 @@ TURNING = 2.5  # An object that must also be turned takes this many times as lon
 # The controller cannot turn an object to its goal, so its part is to bring about many different pushes.
 TURNING_PLAY = {"episodes": 60, "share": 0.1, "noise": 0.3}
 PLAY_IN_TURNS = {"turns": True, "noise": 0.03}  # A tower leans and falls if each cube is a little off.
+IMITATION, IMITATION_IN_TURNS = 1.0, 32.0  # The controller puts a cube down more exactly than the critic can judge.
 
 
 def learning_config(scene: Scene | None, env: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +34,7 @@ def learning_config(scene: Scene | None, env: dict[str, Any]) -> dict[str, Any]:
         own = scene.play if isinstance(scene.play, dict) else {}
         config["algo"]["play"] = _play(scene, stride, repeat) | (TURNING_PLAY if goal.get("angles") else {}) | own
         if not goal.get("angles"):  # Its successes are worth copying, and it leads to the object better than a relay.
-            config["algo"]["imitation"] = 1.0
+            config["algo"]["imitation"] = IMITATION_IN_TURNS if scene.objects else IMITATION
             config["buffer"] = {"success_priority": 3.0, "relay": {"guide_share": 0.0, "grip_share": 0.0}}
     return config
 

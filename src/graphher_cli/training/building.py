@@ -125,7 +125,8 @@ def build_envs(
             env = build_env(settings.env, settings.seed, **kwargs)
         if settings.env.train_past_success:
             env = PastSuccess(env, rule.key)
-        keys, limit = settings.log.info_keys, settings.env.training_episode_steps
+        keys, limits = settings.log.info_keys, settings.env.training_episode_steps
+        limit = limits[index % len(limits)] if isinstance(limits, list) else limits
         return wrap_for_training(env, interface, rule, settings.seed, index, TRAINING, keys, gamma, limit)
 
     vectorise = SharedMemoryVecEnv if settings.workers else RecordVecEnv
