@@ -27,11 +27,10 @@ WALKERS_EPISODES = 20
 MLP_SEEDS = range(1, 4)  # PPO leaves one in a local optimum now and then, which would flatter the comparison
 SPRINGS = "graphher/SpringNetwork-v0"
 BODIES = ("Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
-ONE_REWARD_SCALE = "pipeline.learner.reward_scale.scale=0.02"
 MESSAGE_PASSING = [
     *("policy.layer=message", "policy.width=64", "policy.context=true", "policy.layer_norm=true"),
     "policy.log_std_init=-0.9",
-    ONE_REWARD_SCALE,  # at the preset's smaller scale, HalfCheetah does not start to run with this layer
+    "pipeline.learner.reward_scale.scale=0.02",  # With this layer, HalfCheetah needs as much to start to run.
 ]
 
 
@@ -120,14 +119,17 @@ def fetch() -> None:
     save_curves("fetch_gnn", runs)
 
 
-def walker_mlps(body: str, steps: int) -> list[float]:
-    """The returns of MLPs trained on one body, with the preset's PPO values and its number of envs of that body."""
-    settings = settings_of(["env=walkers"])
+def mlp_returns(body: str, steps: int) -> list[float]:
+    """The returns of MLPs trained on one body, with all that the preset sets for that body, and as many envs."""
+    settings, index = settings_of(["env=walkers"]), BODIES.index(body)
     overrides = ["env=gym", f"env.id={body}", "buffer=rollout", f"n_envs={settings.n_envs // len(BODIES)}"]
     overrides += [f"algo.{key}={value}" for key, value in settings.algo.options().items()]
-    overrides += [f"policy.log_std_init={settings.policy.options()['log_std_init']}", ONE_REWARD_SCALE]
-    # A run for each length, since the schedules follow it.
-    runs = [Ours(f"walkers_mlp_{body}_{steps}", seed, make_env(body), overrides) for seed in MLP_SEEDS]
+    overrides += [
+        f"policy.log_std_init={settings.policy.options()['log_std_init']}",
+        f"pipeline.learner.reward_scale.scale={settings.pipeline.learner['reward_scale']['scale'][index]}",
+        f"env.training_episode_steps={settings.env.training_episode_steps[index] or 'null'}",
+    ]
+    runs = [Ours(f"walkers_mlp_{body}", seed, make_env(body), overrides) for seed in MLP_SEEDS]
     return [run.at(steps, WALKERS_EPISODES).mean_return for run in runs]
 
 
@@ -141,22 +143,29 @@ def spread(returns: Sequence[float]) -> str:
     return f"{statistics.median(returns):,.0f} ({min(returns):,.0f} to {max(returns):,.0f})"
 
 
-def walkers() -> None:
+def shared_policies(layer: str, overrides: Sequence[str], seeds: range) -> None:
     env, steps = make_env("graphher/Walkers-v0"), preset_steps("env=walkers")
+    for seed in seeds:
+        run = Ours(f"walkers_{layer}", seed, env, ["env=walkers", *overrides])
+        minutes, policy = run.at(steps, episodes=3).cpu_seconds / 60, policy_of(run.folder)
+        returns = [judge(policy, env, WALKERS_EPISODES, options={"body": body}).mean_return for body in BODIES]
+        table([layer, "CPU time", *BODIES], [[f"Seed {seed}", f"{minutes:.0f} min", *(f"{r:,.0f}" for r in returns)]])
+
+
+def walkers() -> None:
+    shared_policies("keyed", [], range(5))
+
+
+def walkers_by_messages() -> None:
+    shared_policies("message", MESSAGE_PASSING, range(1, 2))
+
+
+def walker_mlps() -> None:
+    steps = preset_steps("env=walkers") // len(BODIES)
     rows = [["Random", *(f"{random_return(body):,.0f}" for body in BODIES)]]
-    for layer, overrides, seeds in (("keyed", [], range(5)), ("message", MESSAGE_PASSING, [1])):
-        runs = [Ours(f"walkers_{layer}", seed, env, ["env=walkers", *overrides]) for seed in seeds]
-        minutes = median([run.at(steps, episodes=3) for run in runs], "cpu_seconds") / 60
-        policies = [policy_of(run.folder) for run in runs]
-        cells = [
-            spread([judge(policy, env, WALKERS_EPISODES, options={"body": body}).mean_return for policy in policies])
-            for body in BODIES
-        ]
-        rows.append([f"One for all, {layer}: {minutes:.0f} minutes", *cells])
-    for mlp_steps in (steps // len(BODIES), steps):
-        rows.append([f"An MLP each, {mlp_steps:,} steps", *(spread(walker_mlps(body, mlp_steps)) for body in BODIES)])
+    rows.append(["An MLP each", *(spread(mlp_returns(body, steps)) for body in BODIES)])
     table([f"{steps:,} steps", *BODIES], rows)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, springs, routes, fetch, walkers)
+    run_parts(__doc__, springs, routes, fetch, walkers, walker_mlps, walkers_by_messages)
