@@ -11,7 +11,7 @@ env:
   per_env_kwargs: [{}, {}, {spread: 0.11}, {spread: 0.08}]
 curriculum: # Short episodes bring the hand back to the table more often, until it has learnt to go there.
   - {kwargs: {n_objects: 1, spread: 0.15}, steps: 3_000}
-policy: {net_arch: [256, 256, 256], value_range: [-60, 0]}
+policy: {net_arch: [256, 256, 256], value_range: [-60, 0]} # That is 1 / (1 - gamma), and the focus's costs.
 algo:
   train_freq: 12
   gradient_steps: ${updates_per_step:1}

@@ -8,7 +8,7 @@ n_envs: 8 # One pass of the policy serves all eight.
 pass_mark: {success_rate: 0.6}
 eval: {every: 50_000, episodes: 100}
 log: {every: 10_000}
-policy: {net_arch: [192, 192, 192], value_range: [-50, 0]}
+policy: {net_arch: [192, 192, 192], value_range: [-50, 0]} # A cost of 1 a step is worth 1 / (1 - gamma).
 algo:
   gamma: 0.98
   tau: 0.1

@@ -155,6 +155,19 @@ def test_final_log_std_makes_the_noise_fall_linearly_in_place_of_being_learnt(na
         cls("MlpPolicy", "CartPole-v1", **options)
 
 
+@pytest.mark.parametrize("name", ["PPO", "A2C"])
+def test_final_gamma_lengthens_the_horizon_by_equal_factors_and_leaves_gamma_as_given(name):
+    model, seen = getattr(algorithms, name)("MlpPolicy", "Pendulum-v1", n_steps=64, gamma=0.9, final_gamma=0.9999), []
+
+    def watch(*_):
+        seen.extend([(model.gamma, model.rollout_buffer.gamma)] * (model.num_timesteps % 64 == 1))
+        return True
+
+    model.learn(192, watch)
+    np.testing.assert_allclose(seen, [[0.9] * 2, [0.99] * 2, [0.999] * 2])
+    assert model.gamma == 0.9
+
+
 @pytest.mark.parametrize("value", [0.1, -100, float("nan"), float("-inf")])
 def test_final_log_std_must_be_a_fall_to_a_usable_noise(value):
     with pytest.raises(UsageError, match=r"between -20 and policy\.log_std_init"):

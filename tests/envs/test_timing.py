@@ -75,6 +75,12 @@ def test_a_run_counts_env_steps_and_resumes_exactly(buffer, algo):
     assert_same_run(run, alone)
 
 
+def test_a_list_gives_each_env_its_own_limit():
+    run = trained("run", tiny("Point", "rollout", "ppo", "n_envs=3", "env.training_episode_steps=[2,null]"))
+    longest = [max(int(row["length"]) for row in rows(run, "episodes") if row["env"] == env) for env in "012"]
+    assert longest[0] == longest[2] == 2 < longest[1]
+
+
 def test_predict_holds_each_envs_action_from_that_envs_own_start():
     more = ("scene=null", "total_steps=40", "env.action_repeat=2", "pipeline.env.frame_stack={frames:2}")
     agent = graphher_cli.load(trained("run", tiny("Point", "replay", "sac", *more)))

@@ -55,6 +55,14 @@ def test_a_goal_that_lies_in_another_objects_way_is_left_for_later():
     assert [turn(FAR_AWAY, positions, goals) for positions in (clear, blocked)] == [0, 1]
 
 
+def test_by_the_order_of_objects_a_near_or_outer_one_goes_before_the_one_with_the_outermost_goal():
+    goals = [[0.4, 0, 0], [0, 0.1, 0], [0, -0.1, 0]]
+    positions = [[0.25, 0, 0], [-0.15, 0.1, 0], [-0.15, -0.1, 0]]
+    over_middle, over_first, at_side = [0.05, 0.01, 0.1], [0.3, 0, 0.02], [-0.15, -0.2, 0.1]
+    assert [turn(at, positions, goals, order="objects") for at in (over_middle, over_first, at_side)] == [1, 0, 2]
+    assert [turn(at, positions, goals) for at in (over_middle, at_side)] == [0, 0]
+
+
 def test_a_push_that_is_under_way_is_finished_first():
     goals = [[0.3, 0, 0], [0, 0, 0], [0.05, 0.1, 0]]
     positions = [[0.3, 0.2, 0], [0, -0.2, 0], goals[2]]

@@ -28,9 +28,10 @@ from graphher_cli.runs.folder import RunFolder
 from graphher_cli.training import signals, trainer
 
 HER = tiny("Point", "her", "ddpg", FAULTY, "scene=null")
+SCHEDULES = ("algo.final_learning_rate=0", "algo.final_log_std=-1", "algo.final_gamma=0.5")
 HISTORY = ("pipeline.env.frame_stack={frames:2}", "pipeline.env.time_feature={}")
 CASES = {
-    "rollout": tiny("Point", "rollout", "ppo", "algo.final_learning_rate=0", "algo.final_log_std=-1", *HISTORY),
+    "rollout": tiny("Point", "rollout", "ppo", *SCHEDULES, *HISTORY),
     "rollout-sde": tiny("Point", "rollout", "a2c", "algo.use_sde=true", "n_envs=1"),
     "graph": tiny("Springs", "graph", "ppo"),
     "replay": tiny("Point", "replay", "sac", "algo.n_steps=2", *HISTORY),

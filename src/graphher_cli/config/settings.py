@@ -415,6 +415,12 @@ class Settings(Section):
         return BUFFERS[self.buffer.name].on_policy
 
     @property
+    def charged_gamma(self) -> float | None:
+        """The highest discount, by which early endings are charged. Hindsight needs none, since it charges itself."""
+        gammas = self.algo.gamma, self.algo.options().get("final_gamma", 0)
+        return None if BUFFERS[self.buffer.name].hindsight else max(gammas)
+
+    @property
     def relabels_in_own_env(self) -> bool:
         """Whether hindsight needs an env beside those that train: a worker is slow to ask, and may lack some tasks."""
         return BUFFERS[self.buffer.name].hindsight and (self.workers or bool(self.env.task_names))

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from graphher_cli.config import constructors
-from graphher_cli.config.capabilities import BUFFERS, POLICIES
+from graphher_cli.config.capabilities import POLICIES
 from graphher_cli.config.environment import build_env, build_tasks
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.adapter import AdaptedEnv, interface_for
@@ -110,8 +110,7 @@ def build_envs(
 ) -> EpisodeTracker:
     """The training envs, in this process or in workers. If `first` is given, env 0 is that one."""
     variants, names = settings.env.per_env_kwargs or [{}], settings.env.task_names
-    # A hindsight buffer makes early endings costly itself, under every goal.
-    gamma = None if BUFFERS[settings.buffer.name].hindsight else settings.algo.gamma
+    gamma = settings.charged_gamma
 
     def build(index: int) -> gymnasium.Env:
         kwargs = variants[index % len(variants)]

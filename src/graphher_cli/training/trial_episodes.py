@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from graphher_cli.config.capabilities import BUFFERS
 from graphher_cli.config.settings import Settings
 from graphher_cli.envs.interface import EnvInterface
 from graphher_cli.envs.outcomes import SuccessRule
@@ -80,8 +79,7 @@ def store_trials(
     if not (trials and settings.scene) or settings.curriculum or settings.scene.get("objects") is not None:
         return
     scene, playback = Scene.checked(settings.scene), Playback(bare)
-    gamma = None if BUFFERS[settings.buffer.name].hindsight else settings.algo.gamma
-    env = wrap_for_training(playback, interface, rule, settings.seed, 0, gamma=gamma)
+    env = wrap_for_training(playback, interface, rule, settings.seed, 0, gamma=settings.charged_gamma)
     for playback.trial in trials:
         is_spared = np.arange(playback.trial.actions.shape[1]) == scene.gripper.action
         actions = playback.trial.actions[:: int(settings.env.action_repeat)] / np.where(
