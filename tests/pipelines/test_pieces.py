@@ -179,3 +179,11 @@ def test_normalise_magnifies_small_units_but_not_noise(high, spreads, expected):
     pipeline.output_space(spaces.Dict(x=spaces.Box(-high, high)))
     rows = torch.randn(200, 2, generator=torch.Generator().manual_seed(0)) * torch.tensor(spreads)
     assert pipeline({"x": rows}, Call(learning=True))["x"].std(0).tolist() == pytest.approx(expected, abs=0.01)
+
+
+def test_normalise_keeps_a_column_silent_until_training_has_seen_it_leave_zero():
+    pipeline = Pipeline([p.Normalise()], space=spaces.Dict(x=spaces.Box(-9, 9, (2,))))
+    new = {"x": torch.tensor([[2.0, 3.0]])}
+    pipeline({"x": torch.tensor([[-1.0, 0.0], [1.0, 0.0]])}, Call(learning=True))
+    assert pipeline(new, Call())["x"].tolist() == [[2, 0]]
+    assert pipeline(new, Call(learning=True))["x"][0, 1] > 1

@@ -62,7 +62,8 @@ class RunningMoments(torch.nn.Module):
         sizes = deviation + self.mean.abs()
         if sizes.any() and (sizes < floor).all():
             floor = floor * sizes.max()
-        self.scale.copy_(deviation.maximum(floor).reciprocal())
+        # No gradient has reached the weights of a column that has only ever been zero, so it must stay silent.
+        self.scale.copy_(deviation.maximum(floor).reciprocal() * (sizes > 0))
 
     def reset(self) -> None:
         """Forgets all rows."""
