@@ -300,3 +300,9 @@ def find_runs(directory: Path) -> Iterator[Path]:
         children.sort()
         if "run.json" in files:
             yield Path(name)
+
+
+def source_config(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The config of the run that `init_from` names. If that is no run, loading its weights says so later."""
+    run = config.get("init_from")
+    return RunFolder(run).read_config() if isinstance(run, str) and RunFolder(run).is_run() else None

@@ -9,7 +9,7 @@ from graphher_cli.demos.fitting import has_flags
 from graphher_cli.envs.adapter import AdaptedEnv, random_action
 from graphher_cli.envs.outcomes import find_success_key
 from graphher_cli.errors import UsageError
-from graphher_cli.runs.folder import RunFolder
+from graphher_cli.runs.folder import source_config
 from graphher_cli.scenes.scene import rounded
 from graphher_cli.spaces.keys import ACHIEVED_GOAL, DESIRED_GOAL
 from graphher_cli.spaces.poses import LEVEL_RATIO
@@ -39,10 +39,7 @@ def _shows_flag(demos: DemoSettings | None, env: gymnasium.Env) -> bool:
 
 def with_goal_of_source(draft: Draft) -> Draft:
     """A draft with the reward and the radius of the run of `init_from`, whose weights fit no other inputs."""
-    run = draft.config.get("init_from")
-    if not (
-        isinstance(run, str) and RunFolder(run).is_run() and (goal := RunFolder(run).read_config()["env"].get("goal"))
-    ):
+    if not ((source := source_config(draft.config)) and (goal := source["env"].get("goal"))):
         return draft
     # The env itself must show a flag, so only a reward that needs none is taken over.
     reward = "auto" if goal["reward"] == "flag" else goal["reward"]

@@ -25,7 +25,7 @@ from graphher_cli.goals.functions import goal_functions
 from graphher_cli.importing import import_target
 from graphher_cli.pipelines import Piece
 from graphher_cli.pipelines.spec import BUILT_IN, built_in_class
-from graphher_cli.runs.folder import RunFolder
+from graphher_cli.runs.folder import source_config
 from graphher_cli.scenes.claims import claims_of, flat_keys
 from graphher_cli.scenes.derived import Config, merged, object_layout
 from graphher_cli.scenes.scene import Objects, Scene
@@ -72,8 +72,8 @@ def plan_scene(config: Config, env: gymnasium.Env, goals: bool) -> ScenePlan:
         return ScenePlan(note="none, as the config has scene=null")
     if BUFFERS[config["buffer"]["name"]].on_policy:
         return ScenePlan(note="none: PPO and A2C cannot use one")
-    if isinstance(run := config.get("init_from"), str) and RunFolder(run).is_run():
-        stored = RunFolder(run).read_config().get("scene")
+    if source := source_config(config):
+        stored = source.get("scene")
         # Its weights fit no other inputs.
         scene = stored and _declared(claims_of(stored), config, env)
         return ScenePlan(scene, note="none, as in the run of init_from", is_final=True)
