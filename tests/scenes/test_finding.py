@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from scene_envs import Bulldozer, Disguised, Servo, inspected
+from scene_envs import Bulldozer, Disguised, Pusher, Servo, inspected
 
 from graphher_cli.config.request import Request
 from graphher_cli.envs.factory import make_env
 from graphher_cli.finder.finding import find_scene
+from graphher_cli.finder.mirrors import scene_mirror_fault
 from graphher_cli.finder.steps import NoScene, Trials
 from graphher_cli.scenes.scene import Scene
 
@@ -73,6 +74,40 @@ def test_a_column_that_differs_between_episodes_is_kept_and_rules_out_symmetries
 def test_goals_to_one_side_rule_out_that_mirror_only():
     scene, _ = found(make_env(PUSHER, {"goal_offset": 400}))
     assert (scene.mirrors, scene.anywhere) == ({"y": 500}, False)
+
+
+class Wobbling(Pusher):
+    """The last column is the disc's spin, which only ever grows."""
+
+    spin = 0.0
+
+    def __init__(self):
+        super().__init__(current=True)
+
+    def reset(self, **kwargs):
+        super().reset(**kwargs)
+        self.flow, self.spin = 0.0, self.np_random.uniform(-50, 50)
+        return self._observation(), {}
+
+    def step(self, action):
+        self.spin += 1 + action[1] / 10
+        return super().step(action)
+
+    def _observation(self):
+        return super()._observation() | {"observation": np.append(self.finger, self.spin)}
+
+
+def test_a_one_sided_spin_rules_out_a_mirror_only_once_the_object_has_been_touched():
+    effector = {"position": [0, 1], "actions": [0, 1]}
+    scene = Scene.checked(
+        {"columns": 3, "tolerance": 40, "effector": effector, "object": {"spin": [2]}, "mirrors": {"x": 500}}
+    )
+    trials = Trials(Wobbling(), ["observation"])
+    trials.run_at_random(100, 8, amplitude=0.1)
+    assert scene_mirror_fault(scene, "x", trials.steps()) is None
+    for _ in range(3):
+        trials.run(lambda states: (np.sign(states[-1].object - states[-1].columns[:2]) for _ in range(8)))
+    assert "observation[2]" in scene_mirror_fault(scene, "x", trials.steps())
 
 
 @pytest.mark.parametrize("radius", [80.0, 90.0])
