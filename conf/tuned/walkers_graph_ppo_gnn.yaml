@@ -4,7 +4,7 @@ tuning: walkers_graph_ppo_gnn
 total_steps: 1_350_000
 n_envs: 24
 eval: {every: 450_000, episodes: 6}
-pass_mark: {mean_return: 1000} # The mark is low, since many seeds leave one body in a local optimum.
+pass_mark: {mean_return: 2500}
 log: {every: 30_000}
 env:
   per_env_kwargs: [{bodies: Hopper-v5}, {bodies: Walker2d-v5}, {bodies: HalfCheetah-v5}]
