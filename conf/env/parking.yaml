@@ -1,3 +1,3 @@
-# Park a car (highway-env; needs the parking extra).
+# Park a car in highway-env (needs the extra `parking`).
 name: parking
 id: highway_env:parking-v0
