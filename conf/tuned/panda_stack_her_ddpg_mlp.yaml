@@ -7,6 +7,7 @@ total_steps: 30_000
 eval: {every: 15_000}
 env: {train_past_success: true} # The env ends an episode while the second cube is still in the air.
 log: {info_keys: []}
+algo: {imitation: 4.0} # Play fails half of the time with this arm, so the policy must be free to do better.
 buffer:
   objects: {credit_within: 0.015}
 pipeline:
