@@ -239,7 +239,10 @@ def test_optimize_memory_usage_changes_nothing_also_when_learning_starts_again()
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
-def test_a_stock_policy_and_a_stock_buffer_for_graphs_are_refused():
+def test_a_stock_policy_and_a_stock_buffer_for_graphs_are_refused(tmp_path):
+    sb3.TD3("MlpPolicy", "Pendulum-v1", buffer_size=10, policy_kwargs={"net_arch": [8]}).save(tmp_path / "stock")
+    with pytest.raises(UsageError, match="policy=TD3Policy has no input pipeline"):
+        algorithms.TD3.load(tmp_path / "stock")
     with pytest.raises(UsageError, match="policy=TD3Policy has no input pipeline"):
         build("TD3", sb3.td3.MlpPolicy)
     with pytest.raises(UsageError, match="replay_buffer_class=DictReplayBuffer cannot hold graphs"):

@@ -61,12 +61,12 @@ class PipelineAlgorithm(BaseAlgorithm):
             # One class serves all of SB3's names for a policy, and takes the network as an argument.
             kwargs["policy_kwargs"] = {"network": NETWORKS[policy], **(kwargs.get("policy_kwargs") or {})}
             policy = self.policy_aliases[policy]
-        super().__init__(policy, *args, **kwargs)
-        if hasattr(self, "policy") and not isinstance(self.policy, PipelinePolicy):  # `load` builds it later.
+        if isinstance(policy, type) and not issubclass(policy, PipelinePolicy):
             raise UsageError(
-                f"policy={type(self.policy).__name__} has no input pipeline, which our algorithms need. Use "
+                f"policy={policy.__name__} has no input pipeline, which our algorithms need. Use "
                 f"{', '.join(self.policy_aliases)}, or a subclass of one of them from graphher_cli.policies."
             )
+        super().__init__(policy, *args, **kwargs)
 
     def _prepare_learner_pipeline(self, leaves: dict[str, spaces.Space]) -> None:
         self.learner_pipeline.output_space(spaces.Dict(leaves))

@@ -91,7 +91,7 @@ def _many_objects(scene: Scene, graph: bool) -> Config:
             "buffer": {"objects": objects, "priority_cap": _length(0.2 * scene.precision)},
             "pipeline": {"env": {}, "learner": {}, "input": {"relative_goal": None, "object_graph": graph_piece}},
         }
-    focus = {"tolerance": scene.precision, "precision": credit["credit_within"], "reach": scene.reach}
+    focus: Config = {"tolerance": scene.precision, "precision": credit["credit_within"], "reach": scene.reach}
     focus |= {"vertical": scene.vertical, "neighbours": scene.objects.neighbours}
     focus |= {"release": scene.gripper.action is not None}
     config = _one_object(scene.model_copy(update={"keys": [OBSERVATION]}), graph)
