@@ -3,12 +3,12 @@
 defaults: [scene/ddpg_mlp, _self_]
 tuning: fetch_slide_her_ddpg_mlp
 scene: {} # The env's own, with any of the user's keys laid over it.
-total_steps: 200_000
+total_steps: 100_000
 n_envs: 8 # One pass of the policy serves all eight.
 pass_mark: {success_rate: 0.6}
 eval: {every: 50_000, episodes: 100}
 log: {every: 10_000}
-policy: {net_arch: [256, 256, 256]}
+policy: {net_arch: [192, 192, 192], value_range: [-50, 0]} # A cost of 1 a step is worth 1 / (1 - gamma).
 algo:
   gamma: 0.98
   tau: 0.1
