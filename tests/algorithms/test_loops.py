@@ -161,11 +161,13 @@ def test_final_gamma_lengthens_the_horizon_by_equal_factors_and_leaves_gamma_as_
 
     def watch(*_):
         seen.extend([(model.gamma, model.rollout_buffer.gamma)] * (model.num_timesteps % 64 == 1))
+        if model.num_timesteps == 100:
+            model.save("midway")
         return True
 
     model.learn(192, watch)
     np.testing.assert_allclose(seen, [[0.9] * 2, [0.99] * 2, [0.999] * 2])
-    assert model.gamma == 0.9
+    assert model.gamma == type(model).load("midway").gamma == 0.9
 
 
 @pytest.mark.parametrize("value", [0.1, -100, float("nan"), float("-inf")])

@@ -53,6 +53,7 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
         super().__init__(*args, **kwargs)
 
     def _setup_model(self) -> None:
+        self._restore_gamma()  # A callback may have saved the model in mid-rollout, with the scheduled value.
         if self.rollout_buffer_class is None and has_graph(self.observation_space):
             self.rollout_buffer_class = GraphRolloutBuffer
         super()._setup_model()
@@ -104,15 +105,17 @@ class PipelineOnPolicy(PipelineAlgorithm, OnPolicyAlgorithm):
             return observations, rewards.astype(np.float32), dones, infos
 
         stepped: Any = SteppedEnv(env, step)
-        first = self.gamma
         if self.final_gamma is not None:
-            remaining = self._remaining()
-            self.gamma = 1 - (1 - first) ** remaining * (1 - self.final_gamma) ** (1 - remaining)
+            remaining, self._given_gamma = self._remaining(), self.gamma
+            self.gamma = 1 - (1 - self.gamma) ** remaining * (1 - self.final_gamma) ** (1 - remaining)
             self.rollout_buffer.gamma = self.gamma
         try:
             return super().collect_rollouts(stepped, *args, **kwargs)
         finally:
-            self.gamma = first
+            self._restore_gamma()
+
+    def _restore_gamma(self) -> None:
+        self.gamma = vars(self).pop("_given_gamma", self.gamma)
 
     def train(self) -> None:
         """SB3's update, after which the input pipeline takes in the rollout's observations."""
