@@ -64,13 +64,12 @@ def bounds(annotation: Any, limit: int | None = None) -> str:
         if "enum" in member:
             return ", ".join(map(literal, member["enum"]))
         low, high = member.get("minimum", member.get("exclusiveMinimum")), member.get("maximum", limit)
-        if "exclusiveMaximum" in member:
-            high = member["exclusiveMaximum"] - 1
+        high, end = (member["exclusiveMaximum"], ")") if "exclusiveMaximum" in member else (high, "]")
         is_open = "exclusiveMinimum" in member
         if is_open and member["type"] == "integer":
             low, is_open = low + 1, False
         if low is not None and high is not None:
-            return f"{'(' if is_open else '['}{literal(low)}, {literal(high)}]"
+            return f"{'(' if is_open else '['}{literal(low)}, {literal(high)}{end}"
         if low is not None:
             return f"{'>' if is_open else '≥'} {literal(low)}"
     return ""
@@ -220,7 +219,7 @@ def piece(name: str) -> str:
     for argument, (annotation, required) in constructor_arguments(cls).items():
         default = "" if required else "=" + json.dumps(default_of(cls, argument)).strip('"')
         allowed = bounds(annotation)
-        arguments.append(f"`{argument}{default}`" + f" in {allowed}" * allowed.endswith("]"))
+        arguments.append(f"`{argument}{default}`" + f" in {allowed}" * allowed.endswith(("]", ")")))
     places = ", ".join(("env",) if cls.has_history else cls.places)
     text = sentence(re.sub(r":param (\w+):", r"`\1`:", cls.__doc__))
     return f"- **`{name}`** ({'; '.join(filter(None, [places, ', '.join(arguments)]))}). {text}"
