@@ -1,6 +1,7 @@
 """Composes overrides and YAML files with Hydra. It needs no env, and imports no torch."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import hydra.version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
@@ -59,6 +61,13 @@ def _drop_component(group: str, section: Config) -> None:
         )
 
 
+class _Repository(ConfigRepository):
+    """Hydra copies its repository for each question, only to give the copy other sources. A shallow one will do."""
+
+    def __deepcopy__(self, memo: object) -> ConfigRepository:
+        return copy.copy(self)
+
+
 class Composer:
     """Composes configs with a Hydra loader of its own, so it needs no `initialize` and works inside jobs."""
 
@@ -74,13 +83,11 @@ class Composer:
         if config_dir is not None:
             self.search_path.prepend("command-line", f"user://{config_dir}", anchor=SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(self.search_path)
-        self._options: dict[str, list[str]] = {}
+        self.loader.repository = _Repository(self.search_path)
 
     def options(self, group: str) -> list[str]:
         """The names of a group's options, the user's included."""
-        if group not in self._options:  # Hydra copies its whole repository for each such question.
-            self._options[group] = [name for name in self.loader.get_group_options(group) if name != AUTO]
-        return self._options[group]
+        return [name for name in self.loader.get_group_options(group) if name != AUTO]
 
     @contextlib.contextmanager
     def errors_explained(self) -> Iterator[None]:
