@@ -12,10 +12,11 @@ from harness import Ours, judge, policy_of, preset_steps, run_parts, settings_of
 
 from graphher_cli.envs.factory import make_env
 
-SEEDS, ONE_SEED = range(3), range(1)
+SEEDS, ONE_SEED = range(2), range(1)
 TOWER_SEEDS, ONE_TOWER_SEED = range(3, 6), range(3, 4)  # Lower seeds helped to choose the stacking presets.
 IDS = {"fetch_rearrange": "graphher/FetchRearrange-v0", "fetch_stack": "graphher/FetchStack-v0"}
 PANDA_CUBE = 0.04
+ABLATION_STEPS = 25_000
 
 
 class FlatCubes(gymnasium.ObservationWrapper):
@@ -69,19 +70,27 @@ def no_play() -> None:
     by_count("fetch_stack", [3], "no_play", ["scene.play=false"], ONE_TOWER_SEED)
 
 
+def ablation(name: str, more: Sequence[str] = (), counts: Sequence[int] = (3, 6)) -> None:
+    by_count("fetch_rearrange", counts, name, [*more, f"total_steps={ABLATION_STEPS}"], ONE_SEED)
+
+
+def whole() -> None:
+    ablation("whole")
+
+
 def plain() -> None:
     """The focus with hindsight alone, and so without the relay, which the graph and flat arms cannot have either."""
-    by_count("fetch_rearrange", [3, 6], "plain", ["buffer.relay=null", "buffer.priority_share=0"], ONE_SEED)
+    ablation("plain", ["buffer.relay=null", "buffer.priority_share=0"])
 
 
 def no_curriculum() -> None:
-    by_count("fetch_rearrange", [3, 6], "no_curriculum", ["curriculum=[]"], ONE_SEED)
+    ablation("no_curriculum", ["curriculum=[]"])
 
 
 def rearranging_values() -> list[str]:
     """The preset's values that do not depend on the focus, as overrides for the arms that get no preset."""
     preset = settings_of(["env=fetch_rearrange", "buffer=her"]).model_dump(exclude_none=True)
-    keys = ["total_steps", "n_envs", "curriculum", "env.per_env_kwargs", "pipeline.action", "policy.actor_averaging"]
+    keys = ["n_envs", "curriculum", "env.per_env_kwargs", "pipeline.action", "policy.actor_averaging"]
     keys += [f"algo.{key}" for key in ("gamma", "n_steps", "train_freq", "gradient_steps", "final_learning_rate")]
     keys += ["algo.action_penalty", "algo.random_action_share"]
     values = (reduce(getitem, key.split("."), preset) for key in keys)
@@ -90,7 +99,7 @@ def rearranging_values() -> list[str]:
 
 def graph() -> None:
     """A graph network over all cubes, with hindsight and credit for each."""
-    by_count("fetch_rearrange", [3], "graph", [*rearranging_values(), "scene={objects:{focus:false}}"], ONE_SEED)
+    ablation("graph", [*rearranging_values(), "scene={objects:{focus:false}}"], [3])
 
 
 def flat() -> None:
@@ -101,7 +110,7 @@ def flat() -> None:
         "buffer.objects={size:3,relabel_apart:true,credit_within:0.03}", "buffer.priority_share=0.5",
         "buffer.priority_cap=0.01", "policy.net_arch=[256,256,256]",
     ]  # fmt: skip
-    run = trained("flat", 0, overrides, preset_steps("env=fetch_rearrange", "buffer=her"))
+    run = trained("flat", 0, overrides, ABLATION_STEPS)
     played = judge(policy_of(run.folder), FlatCubes(inner))
     placed = np.mean([info["placed_share"] for info in played.last_infos])
     table(
@@ -137,4 +146,4 @@ def panda_stack() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, rearrange, stack, panda_stack, graph, flat, plain, no_play, no_curriculum, tall)
+    run_parts(__doc__, rearrange, stack, panda_stack, whole, graph, flat, plain, no_play, no_curriculum, tall)
