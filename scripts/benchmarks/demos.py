@@ -110,6 +110,10 @@ def scripted() -> None:
     to_ninety(fetch_runs("demos_scripted", "scripted"), range(2500, 15_001, 2500))
 
 
+def plain_cloning() -> None:
+    success_at(fetch_runs("demos_plain", "scripted", ["demos.temperature=0", "demos.cloning_floor=0"]), [2500])
+
+
 def pausing() -> None:
     success_at(fetch_runs("demos_pausing", "pausing"), range(10_000, 30_001, 5000))
 
@@ -239,4 +243,4 @@ def loading_frames() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, scripted, pausing, mixed, without, round_trip, loading, loading_frames)
+    run_parts(__doc__, scripted, plain_cloning, pausing, mixed, without, round_trip, loading, loading_frames)
