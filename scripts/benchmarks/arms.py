@@ -129,7 +129,7 @@ class Searched:
                 end = steps if is_last else end
                 self.player.observe({}, np.array([info["success"] - 1]), np.array([steps >= end]), [info])
         search = self.player.records[0].search
-        search.ask = lambda **_: search.best()
+        search.ask = lambda hand: search.best()
         self.player.play = Play(**self.play | {"share": 1, "noise": 0})
 
     def _steer(self, observation: np.ndarray) -> tuple[np.ndarray, bool]:
