@@ -3,7 +3,7 @@
 defaults: [scene/ddpg_mlp, _self_]
 tuning: fetch_slide_her_ddpg_mlp
 scene: {} # The env's own, with any of the user's keys laid over it.
-total_steps: 100_000
+total_steps: 200_000
 n_envs: 8 # One pass of the policy serves all eight.
 pass_mark: {success_rate: 0.6}
 eval: {every: 50_000, episodes: 100}
@@ -20,8 +20,9 @@ algo:
   exploration_noise: 0.1
   random_action_share: 0.03
 buffer:
-  n_sampled_goal: 9
-  goal_selection_strategy: {future: 4, final: 4, actual: 1}
+  n_sampled_goal: 4
+  goal_selection_strategy: {future: 3, final: 6, actual: 1}
+  jitter_share: 1.0 # A strike scatters, and a goal just where the puck stopped would make each one look exact.
   priority_cap: 0.4
   relay: {share: 0.05, guide_distance: 0.07}
 pipeline:

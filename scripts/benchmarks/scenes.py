@@ -166,22 +166,25 @@ def joints_pick() -> None:
     to_ninety("joints_pick", PANDA("PickAndPlaceJoints"), range(9000, 40_000, 5000), range(1, 4))
 
 
-def slide(task: str, env_id: str) -> None:
+def slide(name: str, env_id: str, overrides: Sequence[str], seeds: range) -> None:
     """The learning rate falls over the whole run, so each is trained in one piece."""
-    overrides = [f"env={task}", "buffer=her"]
-    runs = [Ours(f"scene_{task}", seed, make_env(env_id), overrides) for seed in range(2)]
+    overrides = [*overrides, "buffer=her"]
+    runs = [Ours(f"scene_{name}", seed, make_env(env_id), overrides) for seed in seeds]
     points = [run.at(preset_steps(*overrides)) for run in runs]
     row = [f"{points[0].steps:,}", f"{median(points, 'cpu_seconds') / 60:.0f} min", percentages(points)]
-    table([task, "Steps", "Median CPU time", "Success"], [["", *row]])
-    save_curves(task, runs)
+    table([name, "Steps", "Median CPU time", "Success"], [["", *row]])
+    save_curves(name, runs)
 
 
 def panda_slide() -> None:
-    slide("panda_slide", PANDA("Slide"))
+    slide("panda_slide", PANDA("Slide"), ["env=panda_slide"], range(2))
 
 
 def fetch_slide() -> None:
-    slide("fetch_slide", "FetchSlide-v4")
+    """Lower seeds helped to choose the preset."""
+    slide("fetch_slide", "FetchSlide-v4", ["env=fetch_slide"], range(42, 44))
+    slide("fetch_slide_short", "FetchSlide-v4", ["env=fetch_slide", "total_steps=100000"], range(42, 44))
+    slide("fetch_slide_no_jitter", "FetchSlide-v4", ["env=fetch_slide", "buffer.jitter_share=0"], range(42, 44))
 
 
 def nothing_to_push() -> None:
