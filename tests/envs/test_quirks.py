@@ -50,6 +50,17 @@ def test_a_panda_episode_follows_from_its_seed_whatever_came_before(task, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.pybullet
+def test_two_cubes_on_the_pandas_table_move_alike_in_any_order_of_episodes():
+    def played(seeds):
+        with make_env("panda_gym:PandaStack-v3") as env:
+            return {seed: episode(env, seed) for seed in seeds.tolist()}
+
+    rng = np.random.default_rng(0)
+    np.testing.assert_equal(played(rng.permutation(60)), played(rng.permutation(60)))
+
+
+@pytest.mark.slow
+@pytest.mark.pybullet
 def test_panda_resumes_exactly_from_within_an_episode(tmp_path, capsys):
     run = "env.id=panda_gym:PandaPush-v3 env.max_episode_steps=35 buffer=her policy.net_arch=[8] algo.batch_size=8"
     run = f"{run} algo.learning_starts=50 algo.train_freq=50 eval.episodes=1 eval.every=100 log.every=100".split()

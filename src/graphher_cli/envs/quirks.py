@@ -153,6 +153,13 @@ class SeededOgbench(SeededGlobals):
 class SeededPanda(SeededGlobals):
     """Makes an episode of panda-gym depend on its seed and its actions alone."""
 
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        # Bullet's order of contacts, and its groups of bodies that are solved together, depend on earlier episodes and
+        # on memory addresses. The solver stops short of the exact result, so both would show in the motion.
+        bare: Any = env.unwrapped
+        bare.sim.physics_client.setPhysicsEngineParameter(deterministicOverlappingPairs=1, minimumSolverIslandSize=1024)
+
     def reset(self, **kwargs: Any) -> Any:
         """Starts an episode."""
         self._forget_contacts()
