@@ -80,7 +80,7 @@ def test_the_loss_scales_with_the_values_and_favours_the_step_that_gets_on(optio
     torch.testing.assert_close(actions.grad[:, 0], -2 * 4 * torch.tensor(weights, dtype=torch.float32))
 
 
-def test_own_successes_are_cloned_with_the_demonstrations_and_outlast_them(puck, monkeypatch):
+def test_own_successes_are_cloned_at_the_floor_whoever_is_ahead(puck, monkeypatch):
     def scripted(self, *_):
         action = to_goal({key: values[0] for key, values in self._last_obs.items()})[None]
         return action, action / 2
@@ -90,7 +90,7 @@ def test_own_successes_are_cloned_with_the_demonstrations_and_outlast_them(puck,
     assert model._minibatches(1, 8)[0].to_clone[:, 0].tolist() == [0.125] * 6 + [0] * 2
     assert model.explorer.random_share == 0.5
     model._recent_returns = (-99,) * 3
-    assert model._minibatches(1, 8)[0].to_clone[:, 0].tolist() == [1] * 8
+    assert model._minibatches(1, 8)[0].to_clone[:, 0].tolist() == [0.125] * 6 + [4] * 2
     assert model.explorer.random_share == 0
 
 

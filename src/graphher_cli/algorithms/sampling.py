@@ -114,8 +114,8 @@ class DemonstrationLearning(OffPolicyAlgorithm):
         if cloning is None:
             return sample, [None] * count
         succeeded = (sample.observations[EXEMPLARY] if marked else 0 * sample.rewards).reshape(count, size, 1)
-        # The run's own successes add states that a few demonstrations never show, so they are cloned as much.
-        chosen = torch.hstack([succeeded[:, : size - n_demo] * (to_beat < math.inf), returns > to_beat])
+        # The run's own successes keep only the floor: their actions are noisy, and the critic should improve on them.
+        chosen = torch.hstack([0 * succeeded[:, : size - n_demo], returns > to_beat])
         fading = cloning.fading(self.num_timesteps) / max(chosen.mean().item(), n_demo / size)
         return sample, torch.maximum(chosen * fading, succeeded * cloning.floor)
 
