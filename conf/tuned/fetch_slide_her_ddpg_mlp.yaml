@@ -26,6 +26,8 @@ buffer:
   priority_cap: 0.4
   relay: {share: 0.05, guide_distance: 0.07}
 pipeline:
+  action: # The hand rises only slowly. Otherwise it may learn to strike the puck's rim from above, which scatters it.
+    rescale_action: {high: [1, 1, 0.25, 1]}
   input:
     frame: {key: relative_goal, heading: [0, 1]}
     drift: {piece: close_up, before: select, indices: [15, 21], scale: 0.005} # the speeds across that line

@@ -182,9 +182,8 @@ def panda_slide() -> None:
 
 def fetch_slide() -> None:
     """Lower seeds helped to choose the preset."""
-    slide("fetch_slide", "FetchSlide-v4", ["env=fetch_slide"], range(42, 44))
-    slide("fetch_slide_short", "FetchSlide-v4", ["env=fetch_slide", "total_steps=100000"], range(42, 44))
-    slide("fetch_slide_no_jitter", "FetchSlide-v4", ["env=fetch_slide", "buffer.jitter_share=0"], range(42, 44))
+    slide("fetch_slide", "FetchSlide-v4", ["env=fetch_slide"], range(44, 46))
+    slide("fetch_slide_short", "FetchSlide-v4", ["env=fetch_slide", "total_steps=100000"], range(44, 46))
 
 
 def nothing_to_push() -> None:
