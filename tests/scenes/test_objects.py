@@ -91,6 +91,12 @@ def test_the_objects_of_a_flat_observation_are_found():
     assert scene["effector"]["position"] == [0, 1, 2] and scene["found_in"] <= 500
 
 
+@pytest.mark.slow
+@pytest.mark.pybullet
+def test_a_few_knocks_that_tilt_an_object_do_not_refute_a_true_mirror():
+    assert "mirror_y" in inspected("env=panda_stack", "buffer=her")[0].pipeline.learner
+
+
 @pytest.mark.parametrize("apart", [True, False])
 def test_each_objects_goal_comes_from_a_step_of_its_own_and_earns_its_own_credit(apart):
     objects = Objects(size=2, relabel_apart=apart, credit_within=0.05)

@@ -88,7 +88,12 @@ def mirror_fault(mirror: Mapping[str, Any], steps: Steps, widths: Mapping[str, i
     change, image_change = (real_next - real)[:, :count], (image_next - image)[:, :count]
     error = _unpredicted(inputs, change)
     joint_error = _unpredicted(np.vstack([inputs, image_inputs]), np.vstack([change, image_change]))
-    lost = np.where((error < CLEAR) & varies[:count], (joint_error - error) / (1 - error.clip(max=CLEAR)), 0)
+    # A few knocks can make up all of a column's changes. The model then fits them by chance, and fails on new trials.
+    held_out = np.zeros_like(change)
+    for unseen in steps.trial == np.unique(steps.trial)[:, None]:
+        held_out[unseen] = inputs[unseen] @ _ridge(inputs * ~unseen[:, None], change - change.mean(0))
+    is_predicted = (change - held_out).var(0) < CLEAR * change.var(0)
+    lost = np.where(is_predicted & varies[:count], (joint_error - error) / (1 - error.clip(max=CLEAR)), 0)
     if lost.max() > 1 - SLIGHT:
         return f"in mirrored steps, {names[int(lost.argmax())]} does not change as it does in real ones"
     return None
@@ -97,8 +102,11 @@ def mirror_fault(mirror: Mapping[str, Any], steps: Steps, widths: Mapping[str, i
 def _unpredicted(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """The share of each target's variance that a ridge regression on standardised inputs leaves."""
     inputs, targets = inputs - inputs.mean(0), targets - targets.mean(0)
-    weights = np.linalg.solve(inputs.T @ inputs + EXACT * len(inputs) * np.eye(inputs.shape[1]), inputs.T @ targets)
-    return (targets - inputs @ weights).var(0) / (targets.var(0) + TINY**2)
+    return (targets - inputs @ _ridge(inputs, targets)).var(0) / (targets.var(0) + TINY**2)
+
+
+def _ridge(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return np.linalg.solve(inputs.T @ inputs + EXACT * len(inputs) * np.eye(inputs.shape[1]), inputs.T @ targets)
 
 
 def _affine_map(arguments: Mapping[str, Any], widths: Mapping[str, int]) -> tuple[np.ndarray, np.ndarray]:
