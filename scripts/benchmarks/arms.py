@@ -66,10 +66,10 @@ class Budgeted(Deployed):
 
 
 @functools.cache
-def preset(task: str, arm: str = "whole") -> Budgeted:
+def preset(task: str, arm: str = "whole", seed: int = SEEDS[0]) -> Budgeted:
     overrides = ["env=metaworld", f"env.kwargs.task={task}", *CONTROLS.get(arm, ())]
     env = make_env("graphher/MetaWorld-v0", {"task": task})
-    return Budgeted(f"arms/{arm}/{task}", SEEDS[0], env, overrides, trials=200)
+    return Budgeted(f"arms/{arm}/{task}", seed, env, overrides, trials=200)
 
 
 def to_ninety(run: Deployed, checks: Sequence[int]) -> Point | None:
@@ -85,16 +85,27 @@ def final(task: str) -> Point:
     return preset(task).at(EARLY[-1], EPISODES)
 
 
+def by_seed(task: str) -> list[Point]:
+    return [final(task), *(preset(task, seed=seed).at(EARLY[-1], EPISODES) for seed in SEEDS[1:])]
+
+
+def save_meta_world() -> None:
+    others = [preset(task, seed=seed) for seed in SEEDS[1:] for task in TASKS]
+    save_curves("meta_world", [*map(preset, TASKS), *others])
+
+
 def meta_world() -> None:
     rows = []
     for name, tasks in (("all", TASKS), ("tuned on", TUNED), ("held out", HELD_OUT)):
-        points = [final(task) for task in tasks]
-        means = (statistics.mean(getattr(point, field) for point in points) for field in ("success", "any_step"))
+        points = [point for task in tasks for point in by_seed(task)]
+        shares = np.reshape([(point.success, point.any_step) for point in points], (len(tasks), len(SEEDS), 2))
+        means = (", ".join(f"{mean:.1%}" for mean in seeds) for seeds in shares.mean(0).T)
         seconds = f"{median(points, 'cpu_seconds'):.0f} s, at most {max(point.cpu_seconds for point in points):.0f}"
-        rows.append([name, *(f"{mean:.3f}" for mean in means), seconds])
+        rows.append([name, *means, seconds])
     table(["At 25,000 steps", "Last step", "Any step", "CPU time"], rows)
-    table(["Under 90%", "Success"], [[task, percentages([final(task)])] for task in TASKS if final(task).success < 0.9])
-    save_curves("meta_world", map(preset, TASKS))
+    weak = [task for task in TASKS if statistics.mean(point.success for point in by_seed(task)) < 0.85]
+    table(["Under 85%", "Success, by seed"], [[task, percentages(by_seed(task))] for task in weak])
+    save_meta_world()
 
 
 def meta_world_longer() -> None:
@@ -106,7 +117,7 @@ def meta_world_longer() -> None:
     points = [first(task) for task in TASKS]
     never = ", ".join(task for task, point in zip(TASKS, points, strict=True) if point is None)
     table(["At 90%", "Median steps", "Never"], [[sum(map(bool, points)), median(points, "steps"), never]])
-    save_curves("meta_world", map(preset, TASKS))
+    save_meta_world()
 
 
 class Searched:
