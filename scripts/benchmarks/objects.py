@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import product
 from operator import getitem
 
 import gymnasium
@@ -135,13 +134,12 @@ class TrueStacks(gymnasium.Wrapper):
 
 def panda_stack() -> None:
     envs, rows = [TrueStacks(play_on) for play_on in (False, True)], []
-    arms = {"panda_stack": [], "panda_stack_copying": ["algo.imitation=32"]}
-    for (name, more), seed in product(arms.items(), TOWER_SEEDS):
-        run = trained(name, seed, ["env=panda_stack", *more], preset_steps("env=panda_stack", "buffer=her"))
+    for seed in TOWER_SEEDS:
+        run = trained("panda_stack", seed, ["env=panda_stack"], preset_steps("env=panda_stack", "buffer=her"))
         plays = [judge(policy_of(run.folder), env) for env in envs]
         stacked = [f"{np.mean([info['stacked'] for info in played.last_infos]):.0%}" for played in plays]
         cost = [f"{run.curve[-1].steps:,}", f"{run.curve[-1].cpu_seconds / 60:.1f} min"]
-        rows.append([f"{name}, seed {seed}", *cost, f"{plays[0].success:.0%}", *stacked])
+        rows.append([f"Seed {seed}", *cost, f"{plays[0].success:.0%}", *stacked])
     table(["PandaStack", "Steps", "CPU time", "Success", "True stacks", "The same, if play goes on"], rows)
 
 
