@@ -177,7 +177,9 @@ def slide(name: str, env_id: str, overrides: Sequence[str], seeds: range) -> Non
 
 
 def panda_slide() -> None:
-    slide("panda_slide", PANDA("Slide"), ["env=panda_slide"], range(2))
+    slide("panda_slide", PANDA("Slide"), ["env=panda_slide"], range(4))
+    slide("panda_slide_long", PANDA("Slide"), ["env=panda_slide", "total_steps=100000"], range(2))
+    slide("panda_slide_categorical", PANDA("Slide"), ["env=panda_slide", "policy.value_range=[-34,0]"], range(4))
 
 
 def fetch_slide() -> None:
